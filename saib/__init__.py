@@ -1,0 +1,37 @@
+"""Confidence intervals for averaged stochastic approximation."""
+
+from saib import problems, theory
+from saib.base.errors import DivergenceError, SaibError, SaibWarning
+from saib.engine.steps import Decay
+from saib.inference.paths import extrapolate, infer, parallel_runs
+from saib.inference.pivots import critical_value
+from saib.inference.result import Result
+from saib.inference.tracker import Tracker
+from saib.loading import load
+from saib.problems.mdp import MDP
+from saib.studies.coverage import coverage_study
+from saib.studies.sandwich import plug_in
+from saib.studies.simulation import ensemble, simulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MDP",
+    "Decay",
+    "DivergenceError",
+    "Result",
+    "SaibError",
+    "SaibWarning",
+    "Tracker",
+    "coverage_study",
+    "critical_value",
+    "ensemble",
+    "extrapolate",
+    "infer",
+    "load",
+    "parallel_runs",
+    "plug_in",
+    "problems",
+    "simulate",
+    "theory",
+]

@@ -1,0 +1,20 @@
+"""The one set of numba options that every kernel is compiled with."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Full fastmath assumes that no NaN or infinity occurs, which would defeat the checks for them.
+# These two flags are enough for vector code.
+OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, release the GIL, and cache on disk where a folder is writable."""
+    try:
+        return numba.njit(function, cache=True, nogil=True, **OPTIONS)
+    except RuntimeError:  # numba found no writable cache folder
+        return numba.njit(function, nogil=True, **OPTIONS)

@@ -1,0 +1,1 @@
+"""The one compiled loop, its step schedules and its seeds. It knows no particular rule."""

@@ -1,0 +1,130 @@
+"""The loop: apply an update rule to several chains, one sample at a time.
+
+A rule is a plain function `rule(theta, sample, step, params)` that changes `theta` in place. The
+loop is compiled once around each rule, so that the rule is inlined.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.extending import register_jitable
+
+from saib.base.checks import Array, Indices
+from saib.base.jit import OPTIONS, kernel
+from saib.engine.steps import Decay
+
+Rule = Callable[[Array, Array, float, Any], None]
+Loop = Callable[..., None]
+
+RUNAWAY = 1e8
+"""A chain has diverged once it is this many times larger than the problem's scale."""
+_CHECK_EVERY = 32
+
+
+def _around(rule: Rule) -> Loop:
+    def loop(
+        thetas: Array,
+        samples: Array,
+        sizes: Array,
+        params: Any,
+        coords: Indices,
+        out: Array,
+        bound: float,
+        done: int,
+        diverged: Indices,
+    ) -> None:
+        chains, dim = thetas.shape
+        for t in range(len(samples)):
+            check = (done + t + 1) % _CHECK_EVERY == 0 or t == len(samples) - 1
+            for c in range(chains):  # independent chains overlap in the processor
+                if diverged[c]:
+                    continue
+                rule(thetas[c], samples[t], sizes[c, t], params)
+                if len(coords):
+                    for j in range(len(coords)):
+                        out[c, t, j] = thetas[c, coords[j]]
+                else:
+                    for j in range(dim):
+                        out[c, t, j] = thetas[c, j]
+                if check:
+                    for j in range(dim):
+                        if not abs(thetas[c, j]) <= bound:
+                            diverged[c] = done + t + 1
+
+    return loop
+
+
+@cache
+def compiled(rule: Rule) -> Loop:
+    """The loop around one of the package's own rules, cached on disk.
+
+    numba's cache does not see edits to the rule, so the loop is named after a hash of the rule's
+    file. A rule may therefore call only functions of that file.
+    """
+    digest = hashlib.sha256(Path(inspect.getfile(rule)).read_bytes()).hexdigest()[:12]
+    loop = _around(register_jitable(forceinline=True, **OPTIONS)(rule))
+    loop.__qualname__ = f"loop_{rule.__name__}_{digest}"
+    return kernel(loop)
+
+
+def compiled_afresh(rule: Rule) -> Loop:
+    """The loop around a user's rule. Never cached: the rule may read variables that change."""
+    return numba.njit(_around(numba.njit(rule, **OPTIONS)), nogil=True, **OPTIONS)
+
+
+def interpreted(rule: Rule) -> Loop:
+    """The loop in plain Python, for a rule that numba cannot compile."""
+    return _around(rule)
+
+
+class Chains:
+    """Copies of one recursion that see the same samples, each with a step schedule of its own.
+
+    Attributes
+    ----------
+    thetas
+        The current iterates, (chains, dim).
+    done
+        The number of updates so far.
+    diverged
+        For each chain, the update at which it was seen to pass `bound`, or 0. It then stands still.
+    """
+
+    def __init__(
+        self, loop: Loop, params: Any, steps: Sequence[Decay], start: Array, bound: float
+    ) -> None:
+        self.loop, self.params, self.steps, self.bound = loop, params, steps, float(bound)
+        self.thetas = np.tile(start, (len(steps), 1))
+        self.done = 0
+        self.diverged = np.zeros(len(steps), dtype=np.int64)
+        self._sizes = np.empty((len(steps), 0))
+        self._constant = not any(step.power for step in steps)
+
+    def advance(self, samples: Array, coords: Indices | None = None) -> Array:
+        """Make one update for each row, and return the iterates (chains, rows, coords).
+
+        A chain's iterates are NaN after it has diverged. Ctrl-C waits for this call, so give it
+        `chunk_rows` rows at a time.
+        """
+        rows = len(samples)
+        if not self._constant or self._sizes.shape[1] < rows:
+            self._sizes = np.array([step.sizes(self.done, rows) for step in self.steps])
+        coords = np.empty(0, dtype=np.int64) if coords is None else coords
+        out = np.empty((len(self.thetas), rows, len(coords) or self.thetas.shape[1]))
+        state = self.bound, self.done, self.diverged
+        self.loop(self.thetas, samples, self._sizes, self.params, coords, out, *state)
+        for c in self.diverged.nonzero()[0]:
+            out[c, max(self.diverged[c] - self.done - 1, 0) :] = np.nan
+        self.done += rows
+        return out
+
+
+def chunk_rows(width: int) -> int:
+    """How many rows of this width to handle at once, so that they stay in the processor's cache."""
+    return min(max(2**17 // width, 1), 2**14)

@@ -1,0 +1,136 @@
+"""The laws of studentised averages: critical values and p-values.
+
+Random scaling has the pivot t = B(1) / √∫(B(r) − rB(1))² dr, whose tail is one quadrature::
+
+    P(|t| > x) = (2/π) ∫ √(u / sinh u) dφ   over 0 < φ < π/2,  with u = x / sin φ.
+
+Its joint version has no such formula, and is read from the table that `wald_table` makes.
+"""
+
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from scipy import interpolate, optimize, special
+
+from saib.base import checks
+from saib.base.checks import Array
+from saib.base.errors import SaibError
+
+TABLE = Path(__file__).with_name("wald_quantiles.csv")
+
+
+class Pivot(Protocol):
+    """The law of error / √(variance / n), and of the Wald statistic of several such errors."""
+
+    def quantile(self, alpha: float) -> Array | float: ...
+    def pvalue(self, t: Array) -> Array: ...
+    def wald_quantile(self, alpha: float, restrictions: int) -> float: ...
+    def wald_pvalue(self, statistic: float, restrictions: int) -> float: ...
+
+
+@dataclass(frozen=True)
+class Student:
+    """Student's t, and jointly Hotelling's T². Infinite `dof` gives the normal and χ² laws."""
+
+    dof: Array | float = np.inf
+
+    def quantile(self, alpha: float) -> Array | float:
+        return -special.stdtrit(self.dof, alpha / 2)
+
+    def pvalue(self, t: Array) -> Array:
+        return 2 * special.stdtr(self.dof, -np.abs(t))
+
+    def wald_quantile(self, alpha: float, restrictions: int) -> float:
+        if np.isinf(self.dof).all():
+            return float(special.chdtri(restrictions, alpha))
+        spare, scale = self._hotelling(restrictions)
+        return float(special.fdtri(restrictions, spare, 1 - alpha) * scale)
+
+    def wald_pvalue(self, statistic: float, restrictions: int) -> float:
+        if np.isinf(self.dof).all():
+            return float(special.chdtrc(restrictions, statistic))
+        spare, scale = self._hotelling(restrictions)
+        return float(special.fdtrc(restrictions, spare, statistic / scale))
+
+    def _hotelling(self, restrictions: int) -> tuple[float, float]:
+        dof = float(np.min(self.dof))
+        spare = dof - restrictions + 1
+        return spare, dof * restrictions / spare
+
+
+class RandomScaling:
+    """The pivot of Kiefer, Vogelsang & Bunzel (2000), which random scaling uses."""
+
+    def quantile(self, alpha: float) -> float:
+        return _quantile(alpha)
+
+    def pvalue(self, t: Array) -> Array:
+        return _tail(np.abs(t))
+
+    def wald_quantile(self, alpha: float, restrictions: int) -> float:
+        if restrictions == 1:
+            return _quantile(alpha) ** 2
+        logits, roots = _tabulated(restrictions)
+        if not logits[-1] <= special.logit(alpha) <= logits[0]:
+            raise SaibError(f"Joint critical values need 1e-6 <= alpha <= 0.999999, not {alpha}.")
+        curve = interpolate.CubicSpline(-logits, roots)
+        return float(curve(-special.logit(alpha))) ** 2
+
+    def wald_pvalue(self, statistic: float, restrictions: int) -> float:
+        root = np.sqrt(statistic)
+        if restrictions == 1:
+            return float(_tail(root))
+        logits, roots = _tabulated(restrictions)
+        curve = interpolate.CubicSpline(roots, logits)
+        # Past the table, log p falls linearly in √W, as it does for one restriction.
+        edge = np.clip(root, roots[0], roots[-1])
+        return float(special.expit(curve(edge) + curve(edge, 1) * (root - edge)))
+
+
+@cache
+def _rule() -> tuple[Array, Array]:
+    """Gauss–Legendre in √φ: for small x the integrand changes only near φ = 0."""
+    nodes, weights = special.roots_legendre(96)
+    root = (nodes + 1) / 2
+    return np.sin(np.pi / 2 * root**2), weights * root
+
+
+def _tail(x: Array | float) -> Array:
+    sines, weights = _rule()
+    u = np.clip(np.asarray(x)[..., None] / sines, 1e-300, 1e300)
+    # √(u / sinh u), written so that it cannot overflow.
+    return np.minimum(np.sqrt(2 * u / -np.expm1(-2 * u)) * np.exp(-u / 2) @ weights, 1)
+
+
+@lru_cache(maxsize=256)
+def _quantile(alpha: float) -> float:
+    return optimize.brentq(lambda x: _tail(x) / alpha - 1, 0, 1500, xtol=1e-12, maxiter=500)
+
+
+@cache
+def _tabulated(restrictions: int) -> tuple[Array, Array]:
+    """The logits of tail probabilities, falling, and the square roots of their quantiles."""
+    table = np.loadtxt(TABLE, delimiter=",")
+    if restrictions >= table.shape[1]:
+        raise SaibError(
+            f"Random scaling's critical values go up to {table.shape[1] - 1} restrictions, "
+            f"not {restrictions}. Test fewer at once."
+        )
+    return table[:, 0], np.sqrt(table[:, restrictions])
+
+
+def critical_value(alpha: float = 0.05, restrictions: int = 1) -> float:
+    """Random scaling's critical value.
+
+    For one restriction it is the two-sided quantile of t. For 2 to 40 it is the quantile of
+    the Wald statistic, not divided by their number.
+
+    >>> round(critical_value(0.05), 4)
+    6.7473
+    """
+    alpha, restrictions = checks.level(alpha), checks.count(restrictions, "restrictions")
+    pivot = RandomScaling()
+    return pivot.quantile(alpha) if restrictions == 1 else pivot.wald_quantile(alpha, restrictions)

@@ -1,0 +1,76 @@
+"""Print a result, in a terminal or in Jupyter."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+MOST_ROWS = 60
+
+
+def listing(labels: pd.Index) -> str:
+    """Name a few coordinates in a sentence."""
+    shown = ", ".join(repr(label) for label in labels[:8].tolist())
+    more = f" and {len(labels) - 8:,} more" if len(labels) > 8 else ""
+    return f"coordinate{'s' * (len(labels) > 1)} {shown}{more}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `Result.summary` returns. `table` holds the numbers unrounded."""
+
+    title: str
+    table: pd.DataFrame
+    notes: Sequence[str]
+    warnings: Sequence[str]
+
+    def __repr__(self) -> str:
+        footer = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self._footer()]
+        return "\n".join([self.title, self._cells().to_string(), *footer])
+
+    def _repr_html_(self) -> str:
+        footer = "".join(f"<p>{html.escape(line)}</p>" for line in self._footer())
+        table = self._cells().to_html(border=0, escape=True)
+        # The two classes keep MathJax from reading a column name such as "$x$" as maths.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore">'
+            f"<p><strong>{html.escape(self.title)}</strong></p>{table}{footer}</div>"
+        )
+
+    def _footer(self) -> list[str]:
+        hidden = len(self.table) - MOST_ROWS
+        more = [f"{hidden:,} more rows are in summary().table."] if hidden > 0 else []
+        return [*more, *self.notes, *(f"Warning: {message}" for message in self.warnings)]
+
+    def _cells(self) -> pd.DataFrame:
+        table = self.table.head(MOST_ROWS)
+        rows = [
+            [
+                *_aligned(row.estimate, row.lower, row.upper),
+                "<0.001" if row.pvalue < 0.001 else _text(row.pvalue, ".3f"),
+                _rough(row.relaxation_time),
+                _rough(row.effective_n),
+                "!" if row.flagged else "",
+            ]
+            for row in table.itertuples()
+        ]
+        columns = ["estimate", "lower", "upper", "p-value", "relaxation", "effective n", ""]
+        return pd.DataFrame(rows, table.index, columns)
+
+
+def _aligned(estimate: float, lower: float, upper: float) -> list[str]:
+    """Enough decimals to show three digits of the interval's length."""
+    decimals = 2 - int(np.floor(np.log10(upper - lower))) if upper > lower else -1
+    form = f".{decimals}f" if 0 <= decimals <= 12 else ".8g"
+    return [_text(value, form) for value in (estimate, lower, upper)]
+
+
+def _rough(value: float) -> str:
+    return _text(float(f"{value:.2g}"), ",.12g")
+
+
+def _text(value: float, form: str) -> str:
+    return "none" if np.isnan(value) else format(value, form)

@@ -1,0 +1,67 @@
+"""Pictures of results and tables. Each function takes `ax` and returns it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+
+STYLE = Path(__file__).with_name("saib.mplstyle")
+
+COLOURS = {
+    "auto": "#d55e00",
+    "random_scaling": "#0072b2",
+    "spectral_variance": "#009e73",
+    "batch_means": "#e69f00",
+    "overlapping_batch_means": "#8c6d31",
+    "lugsail": "#cc79a7",
+    "cosine": "#56b4e9",
+    "parallel_runs": "#6a51a3",
+    "plug_in": "#7f7f7f",
+}
+"""Each method's colour, throughout the suite."""
+
+EXACT: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1, "zorder": 3}
+"""The look of an exact answer or a nominal level, drawn over a measurement."""
+
+
+def traces(tables: Mapping[Any, pd.DataFrame], truth: Any = None, ax: Axes | None = None) -> Axes:
+    """Averages and their intervals against n, from `Result.trace` tables by label."""
+    ax = ax or plt.subplots()[1]
+    lines = []
+    for table in tables.values():
+        lines += ax.plot(table.index, table["estimate"])
+        colour = lines[-1].get_color()
+        ax.fill_between(table.index, table["lower"], table["upper"], color=colour, alpha=0.2, lw=0)
+    labels = [literal(label) for label in tables]
+    if truth is not None:
+        lines.append([ax.axhline(value, **EXACT) for value in truth][0])
+        labels.append("truth")
+    ax.set(xlabel="iterations n", ylabel="average and interval")
+    ax.legend(lines, labels, title="coordinate", loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def coverage(
+    table: pd.DataFrame,
+    x: str = "n",
+    by: str = "method",
+    nominal: float = 0.95,
+    ax: Axes | None = None,
+) -> Axes:
+    """Coverage against the column `x` of a study's table, with bars of two standard errors."""
+    ax = ax or plt.subplots()[1]
+    for label, rows in table.groupby(by, sort=False):
+        look: dict[str, Any] = {"marker": "o", "color": COLOURS.get(label), "label": literal(label)}
+        ax.errorbar(rows[x], rows["coverage"], 2 * rows["coverage_se"], **look)
+    ax.axhline(nominal, **EXACT)
+    ax.set(xlabel=x, ylabel="coverage")
+    ax.legend(title=None if by == "method" else by)
+    return ax
+
+
+def literal(label: Any) -> str:
+    """A user's label, which Matplotlib must not read as maths."""
+    return str(label).replace("$", r"\$")

@@ -1,0 +1,20 @@
+"""Update rules with their exact answers. Each has `dim` and `solution`."""
+
+from saib.problems.base import Problem
+from saib.problems.custom import Custom
+from saib.problems.linear_system import LinearSystem
+from saib.problems.mdp import MDP, grid_world
+from saib.problems.q_learning import GridWorld, QLearning
+from saib.problems.sgd import LinearRegression, LogisticRegression
+
+__all__ = [
+    "MDP",
+    "Custom",
+    "GridWorld",
+    "LinearRegression",
+    "LinearSystem",
+    "LogisticRegression",
+    "Problem",
+    "QLearning",
+    "grid_world",
+]

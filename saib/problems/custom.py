@@ -1,0 +1,133 @@
+"""A user's own update rule, as two plain functions."""
+
+import inspect
+import threading
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.errors import NumbaError, UnsupportedBytecodeError
+from numba.extending import register_jitable
+
+from saib.base import checks
+from saib.base.checks import Array
+from saib.base.errors import SaibError
+from saib.base.jit import OPTIONS
+from saib.engine.loop import Loop, compiled_afresh, interpreted
+from saib.problems.base import Problem, Sampler
+
+# Compiled loops by problem, so that a worker process compiles once however many copies it is sent.
+_LOOPS: dict[str, Loop] = {}
+_MOST_LOOPS = 64
+_LOCK = threading.Lock()
+
+
+class Custom(Problem):
+    """A problem made from your own functions.
+
+    Parameters
+    ----------
+    update
+        `update(theta, sample, step)` returns the next iterate, or changes `theta` in place, which
+        is faster. `theta` and `sample` are 1-D arrays. It must draw no random numbers. numba
+        compiles it on first use, and fixes the outside variables that it reads at that time.
+    draw
+        `draw(rng, k)` returns k independent samples, (k,) or (k, width), using plain NumPy.
+    solution
+        The point that the rule seeks. It gives `dim`.
+    compile
+        False runs `update` as plain Python, about a hundred times more slowly.
+
+    Examples
+    --------
+    >>> def toward_median(theta, sample, step):
+    ...     return theta + step * np.sign(sample - theta)
+    >>> Custom(toward_median, lambda rng, k: rng.exponential(size=k), solution=np.log(2))
+    Custom(dim=1)
+    """
+
+    def __init__(
+        self,
+        update: Callable[[Array, Array, float], Any],
+        draw: Callable[[np.random.Generator, int], Any],
+        solution: Any,
+        compile: bool = True,
+    ) -> None:
+        self.update, self.draw, self.compile = getattr(update, "py_func", update), draw, compile
+        self.solution = checks.finite(np.atleast_1d(solution), "solution", (None,))
+        self._key = uuid.uuid4().hex
+        _check_signature(self.update, "update(theta, sample, step)", 3)
+        _check_signature(draw, "draw(rng, k)", 2)
+        if compile and not inspect.isfunction(self.update):
+            raise SaibError("update must be a plain function to be compiled. Pass compile=False.")
+        self._rehearse()
+
+    def _rehearse(self) -> None:
+        """Run the rule once in Python, where its faults give readable errors."""
+        sample = self.sampler(np.random.default_rng(0))(1)[0]
+
+        def once() -> Array:
+            theta, given = self.solution + 0.37, sample.copy()
+            with np.errstate(all="ignore"):
+                new = self.update(theta, given, 0.01)
+            if not np.array_equal(given, sample):
+                raise SaibError("update must not change sample, which other chains share.")
+            return theta if new is None else checks.floats(new, "What update returns")
+
+        first = once()
+        if first.ndim > 1 or first.size != self.dim:
+            raise SaibError(f"update must return shape ({self.dim},), not {first.shape}.")
+        if not np.array_equal(first, once(), equal_nan=True):
+            raise SaibError("update must draw no random numbers. Draw them in draw(rng, k).")
+
+    def sampler(self, rng: np.random.Generator) -> Sampler:
+        def samples(count: int) -> Array:
+            rows = checks.floats(self.draw(rng, count), "What draw returns")
+            rows = rows[:, None] if rows.ndim == 1 else rows
+            return checks.finite(rows, "What draw returns", (count, None))
+
+        return samples
+
+    def loop(self) -> tuple[Loop, Any]:
+        if not self.compile:
+            return interpreted(_in_place(self.update)), 0
+        with _LOCK:
+            if self._key not in _LOOPS:
+                if len(_LOOPS) == _MOST_LOOPS:
+                    del _LOOPS[next(iter(_LOOPS))]
+                update = numba.njit(self.update, boundscheck=True, **OPTIONS)
+                _LOOPS[self._key] = partial(_explained, compiled_afresh(_in_place(update)))
+            return _LOOPS[self._key], 0
+
+
+def _check_signature(function: Any, form: str, arguments: int) -> None:
+    try:
+        inspect.signature(function).bind(*range(arguments))
+    except TypeError as error:
+        raise SaibError(f"Give a function {form}: {error}.") from None
+
+
+@register_jitable
+def _assign(theta: Array, new: Array | None) -> None:
+    if new is not None:
+        theta[:] = new
+
+
+def _in_place(update: Callable[..., Any]) -> Callable[..., None]:
+    def rule(theta: Array, sample: Array, step: float, params: Any) -> None:
+        _assign(theta, update(theta, sample, step))
+
+    return rule
+
+
+def _explained(loop: Loop, *arguments: Any) -> None:
+    try:
+        loop(*arguments)
+    except (NumbaError, UnsupportedBytecodeError) as error:
+        raise SaibError(
+            "numba cannot compile update; the error above says where. Keep to NumPy and "
+            "arithmetic, decorate helper functions with numba.njit, or pass compile=False."
+        ) from error

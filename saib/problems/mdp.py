@@ -1,0 +1,109 @@
+"""Finite Markov decision processes, and their optimal Q-values."""
+
+from typing import Any
+
+import numpy as np
+
+from saib.base import checks
+from saib.base.checks import Array
+from saib.base.errors import SaibError
+
+GRID_CELLS = [(row, column) for row in range(3) for column in range(4) if (row, column) != (1, 1)]
+GRID_MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+
+
+class MDP:
+    """A finite, discounted decision process.
+
+    Parameters
+    ----------
+    transitions
+        (S, A, S): the law of the next state, for each state and action.
+    rewards
+        (S, A): the mean reward.
+    discount
+        At least 0 and below 1.
+    reward_sd
+        The standard deviation of the Gaussian noise on each reward.
+    terminal
+        The states that end the return, as indices or as a boolean mask. Their own rows of
+        `transitions` and `rewards` are not used.
+    terminal_values
+        (S,): what reaching each terminal state is worth, if not 0.
+    """
+
+    def __init__(
+        self,
+        transitions: Any,
+        rewards: Any,
+        discount: float,
+        reward_sd: float = 0.0,
+        terminal: Any = None,
+        terminal_values: Any = None,
+    ) -> None:
+        self.rewards = checks.finite(rewards, "rewards", (None, None))
+        self.states, self.actions = self.rewards.shape
+        self.terminal = _mask(terminal, self.states)
+        shape = (self.states, self.actions, self.states)
+        transitions = checks.finite(transitions, "transitions", shape)
+        ends = np.flatnonzero(self.terminal)
+        transitions[ends] = 0
+        transitions[ends, :, ends] = 1
+        self.transitions = checks.distributions(transitions, "transitions", shape)
+        self.discount = checks.number(discount, "discount")
+        if not 0 <= self.discount < 1:
+            raise SaibError(f"discount must be at least 0 and below 1, not {discount}.")
+        self.reward_sd = checks.number(reward_sd, "reward_sd")
+        if self.reward_sd < 0:
+            raise SaibError(f"reward_sd cannot be negative, and is {reward_sd}.")
+        values = np.zeros(self.states) if terminal_values is None else terminal_values
+        values = checks.finite(values, "terminal_values", (self.states,))
+        self.terminal_values = np.where(self.terminal, values, 0.0)
+
+    def optimal_q(self) -> Array:
+        """Q* as an (S, A) array, by policy iteration."""
+        live, states = ~self.terminal[:, None], np.arange(self.states)
+        rewards = np.where(live, self.rewards, self.terminal_values[:, None])
+        onward = self.discount * self.transitions * live[:, :, None]
+        policy = rewards.argmax(axis=1)
+        while True:
+            system = np.eye(self.states) - onward[states, policy]
+            q = rewards + onward @ np.linalg.solve(system, rewards[states, policy])
+            # Tied actions differ by rounding, and must not be swapped for ever.
+            rounding = 1e-14 * np.abs(q).max() / (1 - self.discount)
+            better = q.max(axis=1) > q[states, policy] + rounding
+            if not better.any():
+                return q
+            policy = np.where(better, q.argmax(axis=1), policy)
+
+    def __repr__(self) -> str:
+        return f"MDP(states={self.states}, actions={self.actions}, discount={self.discount:g})"
+
+
+def _mask(terminal: Any, states: int) -> np.ndarray:
+    given = np.array([] if terminal is None else checks.several(terminal))
+    if given.dtype == bool and given.shape == (states,):
+        return given
+    mask = np.isin(np.arange(states), given)
+    if given.dtype == bool or given.ndim != 1 or mask.sum() != len(given):
+        raise SaibError(
+            f"terminal must be distinct state indices below {states}, or a boolean mask of that "
+            f"length, not {terminal!r}."
+        )
+    return mask
+
+
+def grid_world(reward_sd: float = 2.0, discount: float = 0.9) -> MDP:
+    """Xie & Zhang's 3 × 4 grid: states as in `GRID_CELLS`, and actions as in `GRID_MOVES`.
+
+    Each move costs 1, and an illegal one stays put. Cell (0, 3) is worth 10 and (1, 3) is
+    worth −10.
+    """
+    transitions = np.zeros((len(GRID_CELLS), len(GRID_MOVES), len(GRID_CELLS)))
+    for state, (row, column) in enumerate(GRID_CELLS):
+        for action, (down, right) in enumerate(GRID_MOVES.values()):
+            cell = (row + down, column + right)
+            transitions[state, action, GRID_CELLS.index(cell) if cell in GRID_CELLS else state] = 1
+    values = np.array([{(0, 3): 10, (1, 3): -10}.get(cell, 0) for cell in GRID_CELLS])
+    rewards = np.full(transitions.shape[:2], -1.0)
+    return MDP(transitions, rewards, discount, reward_sd, values != 0, values)

@@ -1,0 +1,111 @@
+"""SGD on the two regressions of Xie & Zhang (2022).
+
+The rows are x ~ N(0, I) and the solution is β = (1, …, d)/d. A sample is (x, y), and the gradient
+is (μ(x'θ) − y)x, where μ is the identity or the logistic function.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+from scipy import special
+
+from saib.base import checks
+from saib.base.checks import Array
+from saib.base.jit import OPTIONS, kernel
+from saib.engine.loop import Loop, compiled
+from saib.problems.base import Problem, Sampler
+
+
+class Regression(Problem):
+    """What the two regressions share. `solution` replaces the paper's coefficients."""
+
+    logistic: bool
+
+    def __init__(self, dim: int, solution: Any = None) -> None:
+        dim = checks.count(dim, "dim")
+        default = np.arange(1, dim + 1) / dim
+        self.solution = checks.finite(default if solution is None else solution, "solution", (dim,))
+
+    def sampler(self, rng: np.random.Generator) -> Sampler:
+        return partial(_rows, rng, self.solution, self.logistic)
+
+    def loop(self) -> tuple[Loop, Any]:
+        return compiled(_gradient_step), self.logistic
+
+    def sandwich_terms(self, thetas: Array, samples: Array) -> Array:
+        """The sums of Hessians and of gradient outer products, each row at its own iterate."""
+        x, y = samples[:, :-1], samples[:, -1]
+        fitted = np.einsum("ij,ij->i", x, thetas)
+        mean = special.expit(fitted) if self.logistic else fitted
+        slope = mean * (1 - mean) if self.logistic else 1.0
+        return np.array([(x.T * weight) @ x for weight in (slope, (mean - y) ** 2)])
+
+
+class LinearRegression(Regression):
+    """y = x'β + N(0, 1), with the squared loss."""
+
+    logistic = False
+
+    @property
+    def step_limit(self) -> float:
+        return 2 / (self.dim + 2)
+
+    def lyapunov_exponent(self, step: float) -> float:
+        """The almost sure growth rate of log ‖θ − θ'‖ for two chains on the same rows.
+
+        It is ½ E log W, with W = (1 − ηg²)² + η²g²S, g ~ N(0, 1) and S ~ χ² on d − 1 degrees.
+        """
+        return _lyapunov_exponent(self.dim, checks.positive(step, "step"))
+
+    def explodes(self, step: float) -> bool:
+        return step > self.step_limit and self.lyapunov_exponent(step) > 0
+
+
+class LogisticRegression(Regression):
+    """y ~ Bernoulli(σ(x'β)), with the logistic loss."""
+
+    logistic = True
+
+
+@cache
+def _lyapunov_exponent(dim: int, step: float) -> float:
+    """By the midpoint rule on the normal scores of g and S, which copes with log W's pole."""
+    scores = np.arange(-7, 7, 0.01) + 0.005
+    weights = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
+    g2 = scores[:, None] ** 2
+    s = special.chdtri(dim - 1, special.ndtr(scores)) if dim > 1 else np.zeros_like(scores)
+    return float(weights @ np.log((1 - step * g2) ** 2 + step**2 * g2 * s) @ weights / 2)
+
+
+@register_jitable(forceinline=True, **OPTIONS)
+def _dot(theta: Array, sample: Array) -> float:
+    total = 0.0
+    for i in range(len(theta)):
+        total += theta[i] * sample[i]
+    return total
+
+
+def _gradient_step(theta: Array, sample: Array, step: float, logistic: bool) -> None:
+    fitted = _dot(theta, sample)
+    mean = 1.0 / (1.0 + np.exp(-fitted)) if logistic else fitted
+    move = step * (mean - sample[len(theta)])
+    for i in range(len(theta)):
+        theta[i] -= move * sample[i]
+
+
+@kernel
+def _rows(rng: np.random.Generator, beta: Array, logistic: bool, count: int) -> Array:
+    dim = len(beta)
+    rows = np.empty((count, dim + 1))
+    for t in range(count):
+        signal = 0.0
+        for i in range(dim):
+            rows[t, i] = x = rng.standard_normal()
+            signal += x * beta[i]
+        if logistic:
+            rows[t, dim] = rng.random() * (1.0 + np.exp(-signal)) < 1.0
+        else:
+            rows[t, dim] = signal + rng.standard_normal()
+    return rows

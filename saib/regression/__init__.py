@@ -1,0 +1,1 @@
+"""One-pass regression on tables and streams."""

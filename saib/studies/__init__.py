@@ -1,0 +1,1 @@
+"""Run a problem once or many times."""

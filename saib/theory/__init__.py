@@ -1,0 +1,1 @@
+"""Exact answers and bounds to hold simulations against."""
