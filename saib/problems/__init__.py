@@ -2,6 +2,7 @@
 
 from saib.problems.base import Problem
 from saib.problems.custom import Custom
+from saib.problems.environments import from_gymnasium
 from saib.problems.linear_system import LinearSystem
 from saib.problems.mdp import MDP, grid_world
 from saib.problems.q_learning import GridWorld, QLearning
@@ -16,5 +17,6 @@ __all__ = [
     "LogisticRegression",
     "Problem",
     "QLearning",
+    "from_gymnasium",
     "grid_world",
 ]
