@@ -4,12 +4,14 @@ from saib.problems.base import Problem
 from saib.problems.custom import Custom
 from saib.problems.environments import from_gymnasium
 from saib.problems.linear_system import LinearSystem
-from saib.problems.mdp import MDP, grid_world
+from saib.problems.mdp import MDP, garnet, grid_world
 from saib.problems.q_learning import GridWorld, QLearning
 from saib.problems.sgd import LinearRegression, LogisticRegression
+from saib.problems.td import TD
 
 __all__ = [
     "MDP",
+    "TD",
     "Custom",
     "GridWorld",
     "LinearRegression",
@@ -18,5 +20,6 @@ __all__ = [
     "Problem",
     "QLearning",
     "from_gymnasium",
+    "garnet",
     "grid_world",
 ]

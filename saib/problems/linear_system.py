@@ -1,5 +1,6 @@
 """Linear stochastic approximation: θ ← θ − η(A(Z)θ − b(Z)), for Z in a finite set."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,37 +10,140 @@ from saib.base.checks import Array
 from saib.base.errors import SaibError
 from saib.engine.loop import Loop, compiled
 from saib.problems.base import Problem, Sampler
+from saib.problems.markov import Draws, closed_classes, stationary_law
+
+_MAX_MOMENTS = 500
+"""The most second moments, states × d(d + 1)/2, for which `step_limit` takes under a second."""
 
 
 class LinearSystem(Problem):
     """Solve Āθ = b̄ from draws of (A, b).
 
-    `A` is (k, d, d) and `b` is (k, d). Draws are independent, with equal `probabilities` unless
-    they are given.
+    Parameters
+    ----------
+    A, b
+        (k, d, d) and (k, d): the k outcomes.
+    probabilities
+        (k,): the law of independent draws, which is uniform by default.
+    transition
+        (k, k): makes the draws a Markov chain, started from its stationary law. The chain must be
+        irreducible. It may be periodic, like a pass through data in a fixed order: averages then
+        converge, but there is no mixing time.
+
+    Attributes
+    ----------
+    probabilities, transition
+        The stationary law, and the chain or None.
+    mean_A, mean_b
+        Ā and b̄.
     """
 
-    def __init__(self, A: Any, b: Any, probabilities: Any = None) -> None:
+    bounded = True
+    """Whether `A` and `b` give the whole law of the noise, and not only its first two moments."""
+
+    def __init__(self, A: Any, b: Any, probabilities: Any = None, transition: Any = None) -> None:
         self.b = checks.finite(b, "b", (None, None))
         states, dim = self.b.shape
         self.A = checks.finite(A, "A", (states, dim, dim))
-        if probabilities is None:
-            probabilities = np.full(states, 1 / states)
-        self.probabilities = checks.distributions(probabilities, "probabilities", (states,))
+        self.transition: Array | None = None
+        if transition is None:
+            given = np.full(states, 1 / states) if probabilities is None else probabilities
+            self.draws = Draws.independent(checks.distributions(given, "probabilities", (states,)))
+        elif probabilities is not None:
+            raise SaibError("Give probabilities or transition, not both: a chain has its own law.")
+        else:
+            self.transition = checks.distributions(transition, "transition", (states, states))
+            trap = closed_classes(self.transition)[0]
+            if len(trap) < states:
+                raise SaibError(
+                    f"transition is reducible: the chain never leaves the states {trap}. "
+                    "Every state must be reachable from every other."
+                )
+            each = np.arange(states)
+            self.draws = Draws(stationary_law(self.transition), each, each, self.transition)
         self.mean_A = np.tensordot(self.probabilities, self.A, 1)
         self.mean_b = self.probabilities @ self.b
-        eigenvalues = np.linalg.eigvals(self.mean_A)
-        if eigenvalues.real.min() <= 1e-12 * np.abs(eigenvalues).max():
+        if self._eigenvalues.real.min() <= 1e-12 * np.abs(self._eigenvalues).max():
             raise SaibError(
                 "−Ā is not Hurwitz: the mean of A has an eigenvalue with real part "
-                f"{eigenvalues.real.min():.3g}, and the iterates settle only if all are > 0."
+                f"{self._eigenvalues.real.min():.3g}, and the iterates settle only if all are > 0."
             )
         self.solution = np.linalg.solve(self.mean_A, self.mean_b)
 
+    @property
+    def probabilities(self) -> Array:
+        return self.draws.probabilities
+
+    @property
+    def noise(self) -> Array:
+        """ε(z) = A(z)θ* − b(z), as (k, d)."""
+        return self.A @ self.solution - self.b
+
+    @cached_property
+    def _eigenvalues(self) -> np.ndarray:
+        return np.linalg.eigvals(self.mean_A)
+
+    @cached_property
+    def scale(self) -> float:
+        return max(super().scale, float(np.abs(self.noise).max() / self._eigenvalues.real.min()))
+
+    @cached_property
+    def step_limit(self) -> float | None:
+        """The least step at which the iterates have infinite variance, or None if too large."""
+        moments = self.draws.states * self.dim * (self.dim + 1) // 2
+        if moments > _MAX_MOMENTS or len(self.probabilities) * self.dim**2 > 2**23:
+            return None
+        return _mean_square_limit(self.A, self.draws)
+
+    def explodes(self, step: float) -> bool:
+        """Whether even the mean of the iterates grows for ever. Known for independent draws."""
+        return self.draws.states == 1 and np.abs(1 - step * self._eigenvalues).max() > 1 + 1e-12
+
+    def preconditioned(self, matrix: Any) -> "LinearSystem":
+        """The system θ ← θ − η·matrix·(Aθ − b), which has the same solution."""
+        matrix = checks.finite(matrix, "matrix", (self.dim, self.dim))
+        if not self.bounded:
+            raise SaibError("Gaussian rewards do not fit a LinearSystem. Rescale the features.")
+        law = self.probabilities if self.transition is None else None
+        return LinearSystem(matrix @ self.A, self.b @ matrix.T, law, self.transition)
+
     def sampler(self, rng: np.random.Generator) -> Sampler:
-        return lambda count: rng.choice(len(self.b), (count, 1), p=self.probabilities) * 1.0
+        return self.draws.sampler(rng)
 
     def loop(self) -> tuple[Loop, Any]:
         return compiled(_linear_step), (self.A, self.b, np.empty(self.dim))
+
+
+def _mean_square_limit(A: Array, draws: Draws) -> float:
+    """The second moments E[ee'; state] evolve by a matrix M0 − ηM1 + η²M2.
+
+    It keeps them positive, so its spectral radius is an eigenvalue, and the limit is the least
+    η > 0 at which I − M0 + ηM1 − η²M2 is singular.
+    """
+    (k, d, _), states, unit = A.shape, draws.states, np.abs(A).max()
+    flat, eye = A.reshape(k, -1) / unit, np.tile(np.eye(d).ravel(), (k, 1))
+    rows, columns = np.triu_indices(d)
+
+    def moved(left: Array, right: Array) -> Array:
+        """X ↦ E[LXR' + RXL']/2, on the upper triangles of symmetric matrices."""
+        full = draws.blocks(left, right).reshape(states, states, d, d, d, d)
+        full = full.transpose(0, 2, 4, 1, 3, 5)
+        full = (full[:, rows, columns] + full[:, columns, rows]) / 2
+        upper = full[..., rows, columns] + full[..., columns, rows] * (rows != columns)
+        return upper.reshape(states, len(rows), -1)
+
+    size = states * len(rows)
+    stay = np.eye(size).reshape(states, len(rows), size) - moved(eye, eye)
+    terms = np.array([stay, 2 * moved(flat, eye), -moved(flat, flat)])
+    # Summed over states, the equations have the factor η. Dividing by it removes the root at 0.
+    terms[:, 0] = np.roll(terms.sum(axis=1), -1, axis=0)
+    terms[2, 0] = 0
+    constant, linear, square = terms.reshape(3, size, size)
+    top = -np.linalg.solve(constant, np.hstack([linear, square]))
+    inverses = np.linalg.eigvals(np.vstack([top, np.eye(size, 2 * size)]))
+    # Rounding can split a repeated real root into a complex pair.
+    real = inverses.real[np.abs(inverses.imag) <= 1e-6 * np.abs(inverses)]
+    return float(1 / (real.max() * unit)) if (real > 0).any() else np.inf
 
 
 def _linear_step(theta: Array, sample: Array, step: float, params: Any) -> None:

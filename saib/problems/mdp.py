@@ -7,6 +7,7 @@ import numpy as np
 from saib.base import checks
 from saib.base.checks import Array
 from saib.base.errors import SaibError
+from saib.engine import seeds
 
 GRID_CELLS = [(row, column) for row in range(3) for column in range(4) if (row, column) != (1, 1)]
 GRID_MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
@@ -107,3 +108,29 @@ def grid_world(reward_sd: float = 2.0, discount: float = 0.9) -> MDP:
     values = np.array([{(0, 3): 10, (1, 3): -10}.get(cell, 0) for cell in GRID_CELLS])
     rewards = np.full(transitions.shape[:2], -1.0)
     return MDP(transitions, rewards, discount, reward_sd, values != 0, values)
+
+
+def garnet(
+    states: int,
+    actions: int = 2,
+    branching: int = 3,
+    discount: float = 0.9,
+    reward_sd: float = 0.0,
+    seed: int | None = None,
+) -> MDP:
+    """A random MDP, in which each state and action leads to `branching` states.
+
+    Their probabilities are a uniform random partition of 1, and the mean rewards are uniform on
+    [0, 1]. With few branches, a policy may never visit some states.
+    """
+    states, actions = checks.count(states, "states"), checks.count(actions, "actions")
+    branching = checks.count(branching, "branching")
+    if branching > states:
+        raise SaibError(f"branching is {branching}, but cannot exceed the {states} states.")
+    checks.fits_in_memory(states**2 * actions, "The transitions", "Use fewer states.")
+    rng = np.random.default_rng(seeds.entropy(seed))
+    transitions = np.zeros((states, actions, states))
+    transitions[:, :, :branching] = rng.dirichlet(np.ones(branching), (states, actions))
+    return MDP(
+        rng.permuted(transitions, axis=2), rng.random((states, actions)), discount, reward_sd
+    )
