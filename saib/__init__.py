@@ -9,6 +9,8 @@ from saib.inference.result import Result
 from saib.inference.tracker import Tracker
 from saib.loading import load
 from saib.problems.mdp import MDP
+from saib.regression.online import OnlineRegression, fit, fit_arrays
+from saib.regression.result import RegressionResult
 from saib.studies.coverage import coverage_study
 from saib.studies.sandwich import plug_in
 from saib.studies.simulation import ensemble, simulate
@@ -19,6 +21,8 @@ __all__ = [
     "MDP",
     "Decay",
     "DivergenceError",
+    "OnlineRegression",
+    "RegressionResult",
     "Result",
     "SaibError",
     "SaibWarning",
@@ -27,6 +31,8 @@ __all__ = [
     "critical_value",
     "ensemble",
     "extrapolate",
+    "fit",
+    "fit_arrays",
     "infer",
     "load",
     "parallel_runs",

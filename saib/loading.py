@@ -5,14 +5,23 @@ from typing import Any
 from saib.base import storage
 from saib.base.errors import SaibError
 from saib.inference.tracker import Tracker
+from saib.regression.online import OnlineRegression
 
 
-def load(file: storage.File) -> Any:
-    """The object that was saved in `file`, ready to continue. No code is run from the file."""
+def load(file: storage.File, trust: bool = False) -> Any:
+    """The object that was saved in `file`, ready to continue.
+
+    No code is run from the file, unless `trust=True`. A regression needs that when its formula
+    holds more than columns and the usual transforms, and then sees the caller's variables.
+    """
     header, arrays = storage.read(file)
     try:
         if header["kind"] == "tracker":
             return Tracker.from_arrays(arrays, header["names"])
+        if header["kind"] == "regression":
+            return OnlineRegression.restore(header, arrays, trust)
         raise SaibError(f"{file} holds a {header['kind']!r}, which this saib cannot open.")
-    except (KeyError, TypeError) as error:
+    except SaibError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
         raise SaibError(f"{file} is damaged: {error!r}. Load a file that save() wrote.") from error
