@@ -10,6 +10,7 @@ from saib.inference.tracker import Tracker
 from saib.loading import load
 from saib.problems.mdp import MDP
 from saib.regression.online import OnlineRegression, fit, fit_arrays
+from saib.regression.plain import sgd
 from saib.regression.result import RegressionResult
 from saib.studies.coverage import coverage_study
 from saib.studies.sandwich import plug_in
@@ -38,6 +39,7 @@ __all__ = [
     "parallel_runs",
     "plug_in",
     "problems",
+    "sgd",
     "simulate",
     "theory",
 ]

@@ -62,6 +62,21 @@ def coverage(
     return ax
 
 
+def coefficients(table: pd.DataFrame, ax: Axes | None = None) -> Axes:
+    """Estimates and intervals, one to a line, from the columns estimate, lower and upper.
+
+    Those that an optional column `flagged` marks are hollow.
+    """
+    ax = ax or plt.subplots(figsize=(6.4, 1.2 + 0.3 * len(table)))[1]
+    lines = range(len(table))
+    fills = ["white" if flag else "C0" for flag in table.get("flagged", [False] * len(table))]
+    ax.hlines(lines, table["lower"], table["upper"], color="C0")
+    ax.scatter(table["estimate"], lines, facecolors=fills, edgecolors="C0", zorder=3)
+    ax.set_yticks(lines, [literal(label) for label in table.index])
+    ax.set(xlabel="estimate and interval", ylim=(len(table) - 0.5, -0.5))
+    return ax
+
+
 def literal(label: Any) -> str:
     """A user's label, which Matplotlib must not read as maths."""
     return str(label).replace("$", r"\$")

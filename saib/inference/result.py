@@ -217,6 +217,16 @@ class Result:
         trace = partial(self.trace, alpha=alpha)
         return plots.traces({self._index[k]: trace(self._index[k]) for k in chosen}, truth, ax)
 
+    def plot_coefficients(
+        self, coords: Any = None, alpha: float = 0.05, ax: "Axes | None" = None
+    ) -> "Axes":
+        """Draw each estimate with its interval. Those that a warning concerns are hollow."""
+        from saib import plots
+
+        table = self.summary(alpha).table
+        chosen = table if coords is None else table.iloc[self._positions(coords)]
+        return plots.coefficients(chosen, ax)
+
     def __repr__(self) -> str:
         return str(self.summary())
 

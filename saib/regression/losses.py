@@ -118,3 +118,13 @@ def gradient_step(state: Array, row: Array, step: float, params: Params) -> None
     for i in range(dim):
         state[i] -= move * row[i]
     state[dim], state[dim + 1] = slope, curvature
+
+
+def plain_step(theta: Array, row: Array, step: float, params: Params) -> None:
+    """The same rule with no weight and no safeguard, on a row (x, y)."""
+    u = 0.0
+    for i in range(len(theta)):
+        u += theta[i] * row[i]
+    move = step * _row(u, row[len(theta)], params, False)[0]
+    for i in range(len(theta)):
+        theta[i] -= move * row[i]
