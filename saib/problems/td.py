@@ -46,6 +46,8 @@ class TD(LinearSystem):
         The policy's chain of states, with restarts, and its stationary law μ.
     feature_covariance
         Σφ = E φφ', under μ.
+    outcomes
+        The state, next state and mean reward of each possible transition, as three arrays.
     A, b, probabilities, transition
         As in `LinearSystem`. Gaussian reward noise appears in `b` as ±`reward_sd`, which has the
         same mean and variance, and `bounded` is then False.
@@ -108,7 +110,7 @@ class TD(LinearSystem):
         joint = (self.occupancy[:, None] * self.policy)[:, :, None] * mdp.transitions
         copies = 1 if self.bounded else 2
         s, a, t = np.repeat(np.nonzero(joint), copies, axis=1)
-        self._outcomes = s, t, rewards[s, a, t]
+        self.outcomes = s, t, rewards[s, a, t]
         if sampling == "independent":
             self.draws = Draws.independent(joint[s, a, t] / copies)
         else:  # dropped transitions are not simulated: the state jumps over them in one draw
@@ -130,7 +132,7 @@ class TD(LinearSystem):
 
     @cached_property
     def A(self) -> Array:  # type: ignore[override]
-        s, t, _ = self._outcomes
+        s, t, _ = self.outcomes
         self._refuse_unused()
         checks.fits_in_memory(len(s) * self.dim**2, "TD's matrices", "Use a smaller problem.")
         here, there = self.features[s], self.features[t]
@@ -138,7 +140,7 @@ class TD(LinearSystem):
 
     @cached_property
     def b(self) -> Array:  # type: ignore[override]
-        s, _, rewards = self._outcomes
+        s, _, rewards = self.outcomes
         return (
             self.features[s] * (rewards + np.resize([1, -1], len(s)) * self.mdp.reward_sd)[:, None]
         )
@@ -157,7 +159,7 @@ class TD(LinearSystem):
 
     @cached_property
     def scale(self) -> float:
-        reward = np.abs(self._outcomes[2]).max() + self.mdp.reward_sd
+        reward = np.abs(self.outcomes[2]).max() + self.mdp.reward_sd
         feature = np.sqrt(self.feature_covariance.diagonal()[self._used].min())
         return float(max(1, *np.abs(self.solution), reward / feature / (1 - self.mdp.discount)))
 
@@ -181,7 +183,7 @@ class TD(LinearSystem):
         return self.draws.sampler(rng, self.mdp.reward_sd)
 
     def loop(self) -> tuple[Loop, Any]:
-        return compiled(_td_step), (self.features, self.mdp.discount, *self._outcomes)
+        return compiled(_td_step), (self.features, self.mdp.discount, *self.outcomes)
 
 
 def _laws(given: Any, name: str, shape: tuple[int, ...], choices: str) -> Array:
