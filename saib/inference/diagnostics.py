@@ -1,6 +1,7 @@
 """Choose a burn-in, and find the reasons not to trust an interval. All of it reads the blocks."""
 
 import enum
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ ADVICE = {
     Flag.SHORT: "The run is too short for {}: it spans only a few relaxation times. "
     "Run for longer, or raise the step.",
     Flag.WINDOW: "The method's window is too short for the relaxation time of {}, so the interval "
-    'is too narrow. Widen it, or use method="auto".',
+    'is too narrow. Run for longer, or use method="auto".',
     Flag.HEAVY: "The path is heavy-tailed in {}: one excursion dominates, and the variance may be "
     "infinite. Lower the step, or look for outliers.",
     Flag.BIAS: "After extrapolation the bias of {} may be as large as the interval. Lower the "
@@ -44,8 +45,9 @@ ADVICE = {
 }
 _CONSTANT, _NEGATIVE, _DRIFT, _START, _SHORT, _WINDOW, _HEAVY, _BIAS = (int(flag) for flag in Flag)
 
+RELAXATIONS_IN_TRANSIENT = 8
 SHORTEST = 100  # iterates
-LOWEST_CORNER = 3.0  # about ten relaxation times in the run
+LOWEST_CORNER = 3.5  # about ten relaxation times in the run
 TREND = 20.0  # an F(1, 16) ratio passes this once in 2,600 runs
 GROWTH = 25.0  # of the variance, from the second quarter of the run to the last
 JUMP = 40.0  # the largest squared move between blocks, over the mean of the others
@@ -64,15 +66,19 @@ class Health(NamedTuple):
 
 
 def settled(summary: Summary) -> Summary:
-    """The summary without its transient, which is at most the first half."""
-    blocks = summary.full.shape[1]
-    return summary.cut(min(_transient(summary.full), blocks // 2, blocks - FEWEST))
+    """The summary without its transient, which is at most the first half.
+
+    A long transient reveals a slow mode, even one that faster noise hides in the spectrum.
+    """
+    blocks, transient = summary.full.shape[1], _transient(summary.full)
+    slowest = max(summary.slowest, (transient - 1) * summary.size / RELAXATIONS_IN_TRANSIENT)
+    return replace(summary.cut(min(transient, blocks // 2, blocks - FEWEST)), slowest=slowest)
 
 
 def examine(summary: Summary) -> Health:
     """Diagnose the iterates that are averaged."""
     tail = settled(summary)
-    fit = spectrum.fit(tail.full)
+    fit = spectrum.fit(tail.full, tail.slowest / tail.size)
     health = Health(
         *_examine(
             tail.full,
@@ -93,13 +99,18 @@ def _biased(summary: Summary, error: Array) -> np.ndarray:
     """Whether the chains disagree with the extrapolated average by too much to trust it."""
     assert summary.chains is not None and summary.powers is not None
     chains, powers = summary.chains[:, :, : summary.n // summary.size], summary.powers
-    # With three steps, the gap to the two-step answer; with two, to the smaller step's.
-    if len(chains) == 2:
-        gap = chains[0] / 5
-    else:
-        gap = (powers[1] * chains[0] - powers[0] * chains[1]) / (powers[1] - powers[0])
-    noise = np.sqrt(spectrum.fit(gap).variance / gap.shape[1])
-    return np.abs(gap.mean(axis=1)) > error + 2 * noise
+    with np.errstate(invalid="ignore", divide="ignore"):  # a constant coordinate gives 0/0
+        if len(chains) == 2:  # only the bias that was removed can be seen: take a fifth as left
+            gap, factor = chains[0], 0.2
+        else:  # the gap to the answer from the two smaller steps
+            gap = (powers[1] * chains[0] - powers[0] * chains[1]) / (powers[1] - powers[0])
+            # If the bias shrinks as the root of what was assumed, six times the gap is left.
+            ratios = [np.divide(*np.diff(x, axis=0)[::-1]) for x in (powers**0.5, powers)]
+            factor = np.interp(np.divide(*np.diff(chains.mean(2), axis=0)[::-1]), ratios, [6, 1])
+        noise = np.sqrt(spectrum.fit(gap).variance / gap.shape[1])
+        left = factor * (np.abs(gap.mean(axis=1)) - 2 * noise) / error
+    # Where the expansion fails grossly in one coordinate, the gap is no guide in the others.
+    return left > (1 if not (left > 4).any() else -np.inf)
 
 
 @kernel
@@ -170,16 +181,18 @@ def _examine(
         late = _variance(row[-quarter:], within[-quarter:], size)
         if trend[i] > TREND or late > GROWTH * early or early > GROWTH**2 * late:
             flags[i] |= _DRIFT
-        # The shift has a sampling error of its own, which grows with the share that is dropped.
-        if abs(shift[i]) > np.sqrt(long_run / n) * (1 + 2 * np.sqrt(max(n / kept - 1, 0))):
-            flags[i] |= _START
         if n < SHORTEST or corner[i] < LOWEST_CORNER:
             flags[i] |= _SHORT
+        # The shift has a sampling error of its own, which grows with the share that is dropped.
+        allowed = np.sqrt(long_run / n) * (1 + 2 * np.sqrt(max(n / kept - 1, 0)))
+        if abs(shift[i]) > allowed and not flags[i]:
+            flags[i] |= _START
         largest = total = 0.0
-        for b in range(1, blocks):
-            move = (row[b] - row[b - 1]) ** 2
+        lag = max(min(32 // size, blocks // 8), 1)  # one update's move is far from normal
+        for b in range(lag, blocks):
+            move = (row[b] - row[b - lag]) ** 2
             largest, total = max(largest, move), total + move
-        if largest * (blocks - 2) > JUMP * (total - largest):
+        if largest * (blocks - lag - 1) > JUMP * (total - largest):
             flags[i] |= _HEAVY
     return relaxation, effective, flags
 
@@ -201,6 +214,6 @@ def _judge(
         elif not 0 < variance[i] < np.inf:
             variance[i] = np.nan
             flags[i] |= _NEGATIVE
-        elif relaxation[i] > memory:
+        elif relaxation[i] > memory and not flags[i] & _SHORT:
             flags[i] |= _WINDOW
     return variance, flags

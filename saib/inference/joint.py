@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saib.base.checks import Array
-from saib.base.errors import SaibError
+from saib.base.errors import SaibError, warn
 from saib.inference import diagnostics, methods
 from saib.inference.pivots import Pivot, Student
 from saib.inference.summary import Summary
@@ -43,24 +43,33 @@ def region(summary: Summary, estimator: methods.Method, matrix: Array) -> Region
         raise SaibError(f"R has {count} rows but rank {rank}. Drop the redundant restrictions.")
     summary = summary.transform(matrix)
     spread = estimator(summary)
-    variance, _ = diagnostics.examine(summary).judge(spread)
+    health = diagnostics.examine(summary)
+    variance, flags = health.judge(spread)
     if np.isnan(variance).any():
         raise SaibError(
             f"Row {np.isnan(variance).argmax()} of R has no interval: the path is constant there, "
             "or its variance estimate is negative. Drop it, or use another method."
         )
     pivot = spread.pivot
-    if isinstance(pivot, Student):
-        pivot = Student(float(np.min(pivot.dof)))
+    adaptive = getattr(estimator, "func", None) is methods.cosine and np.isinf(spread.memory)
+    if isinstance(pivot, Student) and np.isfinite(pivot.dof).all():
+        pivot = Student(round(1 / np.mean(1 / pivot.dof), 9))  # the rows' harmonic mean
+        if adaptive and count > 1 and pivot.dof < 2 * count:
+            return region(summary, methods.random_scaling, np.eye(count))
         if pivot.dof < count:
             raise SaibError(
                 f"{count} restrictions are too many for {pivot.dof:g} degrees of freedom. "
                 'Test fewer at once, run for longer, or use method="random_scaling".'
             )
-        if count > 1 and getattr(estimator, "func", None) is methods.cosine:
-            # Hotelling's law needs the same coefficients in every coordinate.
+        if adaptive and count > 1:
+            # Each row has its own variance, but correlations need common coefficients.
             estimator = partial(methods.cosine, dof=int(pivot.dof))
-            variance = estimator(summary).variance
+    # A joint test reads about as many of the lowest frequencies as it has restrictions.
+    if flags.any() or 2 * np.pi * health.relaxation.max() * (count - 1) > summary.n:
+        warn(
+            f"This joint region may be too small: the run is too short for {count} restrictions, "
+            "or linear_combination(R) has a warning. Test fewer at once, or run for longer."
+        )
     scale = np.sqrt(variance)
     correlation = _correlation(summary.transform(np.diag(1 / scale)), estimator)
     if not np.linalg.eigvalsh(correlation)[0] > 1e-12:

@@ -39,10 +39,10 @@ _NORMAL = Student()
 def random_scaling(summary: Summary) -> Spread:
     """V = n⁻² Σ_j S_j², where S_j are the centred partial sums."""
     series, size = summary.series
-    variance = size * _bridge(series)
+    variance = size**3 * _bridge(series) / summary.n**2
     if summary.scaling is not None:
         variance = np.where(np.isnan(summary.scaling), variance, summary.scaling)
-    return Spread(variance, RandomScaling())
+    return Spread(variance, RandomScaling(), summary.n / 30)
 
 
 def spectral_variance(summary: Summary, bandwidth: int | None = None) -> Spread:
@@ -87,7 +87,7 @@ def cosine(summary: Summary, dof: int | None = None) -> Spread:
     Without `dof`, each coordinate takes as many as its relaxation time allows.
     """
     if dof is None:
-        fit = spectrum.fit(summary.full)
+        fit = spectrum.fit(summary.full, summary.slowest / summary.size)
         return Spread(summary.size * fit.variance, Student(fit.dof))
     series, size = summary.series
     dof = checks.count(dof, "dof")
@@ -169,7 +169,7 @@ def _bridge(series: Array) -> Array:
         for t in range(n):
             partial_sum += series[i, t]
             total += partial_sum * partial_sum
-        result[i] = total / n / n
+        result[i] = total
     return result
 
 

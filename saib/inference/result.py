@@ -18,6 +18,11 @@ from saib.inference.summary import FEWEST, Summary
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+LIMIT_NOTE = (
+    "These cover the limit of the average. With a nonlinear rule or Markov noise, a constant step "
+    "biases that limit, and only extrapolation can reveal or remove it."
+)
+
 
 class WaldTest(NamedTuple):
     """A joint test. The statistic is not divided by the number of restrictions."""
@@ -94,7 +99,8 @@ class Result:
         summary = summary.after(burn_in)
         if name == "auto" and burn_in is None:
             summary = diagnostics.settled(summary)
-        return Result(summary, name, estimator, names=names)
+        notes = [LIMIT_NOTE] if summary.chains is None else []
+        return Result(summary, name, estimator, names=names, notes=notes)
 
     @property
     def params(self) -> pd.Series:

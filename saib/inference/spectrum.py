@@ -7,6 +7,10 @@ variance and c = n/(πτ) is the corner. Coefficients well below the corner each
 The corner is fitted by maximum likelihood, in a window of j that is halved until the model holds
 in it. A narrow window sees the slowest of several modes, and is not misled by the steep high end
 of an extrapolated path's spectrum.
+
+The estimate of σ² averages the coefficients up to the corner, with the roll-off undone. It is
+credited with half as many degrees of freedom as it has terms, because the same data chose the
+corner: a run whose lowest coefficients are small by chance also looks better mixed than it is.
 """
 
 from typing import NamedTuple
@@ -17,8 +21,8 @@ from scipy import fft
 from saib.base.checks import Array
 from saib.base.jit import kernel
 
-WIDEST, NARROWEST = 128, 16  # windows
-FEWEST_DOF, MOST_DOF = 2, 40
+WIDEST, NARROWEST = 128, 32  # windows
+MOST_TERMS = 48
 _CORNERS = 2.0 ** np.arange(10, -0.1, -0.25)
 # Σ log(1 + (j/c)²) over j = 1..J, for each window J and each corner c.
 _LOG_SHAPES = np.log1p((np.arange(1, WIDEST + 1)[:, None] / _CORNERS) ** 2).cumsum(axis=0)
@@ -38,13 +42,17 @@ def periodogram(series: Array, count: int) -> Array:
     return fft.dct(series, axis=1, norm="ortho")[:, 1 : count + 1] ** 2
 
 
-def fit(series: Array) -> Fit:
-    """The long-run variance of each row, from as many coefficients as its corner allows."""
-    return Fit(*_fit(periodogram(series, WIDEST), _CORNERS, _LOG_SHAPES))
+def fit(series: Array, slowest: float = 0.0) -> Fit:
+    """The long-run variance of each row, from as many coefficients as its corner allows.
+
+    `slowest` is a relaxation time, in terms of the series, that is known from elsewhere.
+    """
+    highest = series.shape[1] / (np.pi * slowest) if slowest else np.inf
+    return Fit(*_fit(periodogram(series, WIDEST), _CORNERS, _LOG_SHAPES, highest))
 
 
 @kernel
-def _fit(powers: Array, corners: Array, log_shapes: Array) -> Array:
+def _fit(powers: Array, corners: Array, log_shapes: Array, highest: float) -> Array:
     result = np.empty((4, len(powers)))
     for i, power in enumerate(powers):
         window = len(power)
@@ -53,9 +61,10 @@ def _fit(powers: Array, corners: Array, log_shapes: Array) -> Array:
             if window < 2 * NARROWEST or (corner > window / 4 and _flat(power[:window], corner)):
                 break
             window //= 2
-        dof = max(FEWEST_DOF, int(min(corner / 2, window / 2, MOST_DOF)))
-        result[0, i] = _level(power, 0, dof, corner)
-        result[1, i] = dof
+        corner = min(corner, highest)
+        terms = max(2, int(min(corner, window / 2, MOST_TERMS)))
+        result[0, i] = _level(power, 0, terms, corner)
+        result[1, i] = max(2, terms / 2)
         result[2, i] = corner
         result[3, i] = power[0] / _level(power, 1, min(17, len(power)), np.inf)
     return result

@@ -38,6 +38,7 @@ class Summary:
     powers: Array | None = None  # (steps,), their step sizes to the order of the bias, rising
     sandwich: Array | None = None  # (dim, any), a square root of the plug-in covariance
     skipped: int = 0  # iterates dropped from the start
+    slowest: float = 0.0  # a relaxation time that the dropped transient showed
 
     @classmethod
     def of(cls, path: Array, skipped: int = 0) -> Self:
@@ -72,7 +73,7 @@ class Summary:
         """The finest series at hand, centred, and the number of iterates in each of its terms."""
         if self.path is not None:
             return self.path - self.offset[:, None], 1
-        return self.full - self.full.mean(axis=1, keepdims=True), self.size
+        return self.full - self.offset[:, None], self.size
 
     def cut(self, first: int, last: int | None = None) -> Self:
         """The summary of blocks `first` to `last`, as in a slice."""

@@ -54,7 +54,7 @@ class Tracker:
             raise SaibError(f"There are {len(names)} names for {self.dim} coordinates.")
         self.names = None if names is None else _plain(names)
         self._clock = np.array([0, 1], dtype=np.int64)  # iterates seen, block length
-        self._state = np.zeros((_SQUARES + BLOCKS, self.dim))
+        self._state: Array = np.zeros((_SQUARES + BLOCKS, self.dim))
 
     @property
     def nobs(self) -> int:

@@ -16,6 +16,7 @@ class Problem(ABC):
     """A source of samples, an update rule, and the point that the rule seeks."""
 
     solution: Array
+    bias_order = 1.0  # a constant step η leaves a bias of order η to this power
 
     @property
     def dim(self) -> int:

@@ -24,7 +24,11 @@ class QLearning(Problem):
         if not isinstance(mdp, MDP):
             raise SaibError(f"QLearning needs a saib.MDP, not a {type(mdp).__name__}.")
         self.mdp = mdp
-        self.solution = mdp.optimal_q().ravel()
+        q = mdp.optimal_q()
+        self.solution = q.ravel()
+        best = q.max(axis=1, keepdims=True) - q <= 1e-9 * np.abs(q).max()
+        if (best.sum(axis=1) > 1)[~mdp.terminal].any():  # max has a kink where actions tie
+            self.bias_order = 0.5
         # Each pair's possible next states come first, so that a draw need not search them all.
         laws = mdp.transitions.reshape(self.dim, mdp.states)
         most = np.count_nonzero(laws, axis=1).max()

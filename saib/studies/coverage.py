@@ -36,7 +36,7 @@ def coverage_study(
     start: Any = None,
     burn_in: float | None = None,
     extrapolate: bool | int = False,
-    order: float = 1,
+    order: float | None = None,
     options: Mapping[str, Mapping[str, Any]] | None = None,
     executor: Executor | None = None,
     progress: bool = True,

@@ -42,7 +42,7 @@ class Plan:
         seed: Any,
         start: Any = None,
         extrapolate: bool | int = False,
-        order: float = 1,
+        order: float | None = None,
         check_divergence: bool = True,
     ) -> Self:
         if not isinstance(problem, Problem):
@@ -62,7 +62,7 @@ class Plan:
             given,
             schedules,
             [[schedules.index(chain) for chain in group] for group in wanted],
-            extrapolation.powers_of(factors, order),
+            extrapolation.powers_of(factors, problem.bias_order if order is None else order),
             start,
             seeds.entropy(seed),
             RUNAWAY * scale if check_divergence else np.inf,
@@ -121,10 +121,9 @@ class Run:
             samples = self.draw(min(rows, until - self.chains.done))
             yield samples, self.chains.advance(samples, coords)
 
-    def iterates(self, n: int, coords: Indices | None = None) -> Array:
+    def iterates(self, n: int, coords: Indices) -> Array:
         """The first n iterates of every chain."""
-        width = self.plan.problem.dim if coords is None else len(coords)
-        stored = np.empty((len(self.plan.schedules), n, width))
+        stored = np.empty((len(self.plan.schedules), n, len(coords)))
         for samples, iterates in self.chunks(n, coords):
             stored[:, self.chains.done - len(samples) : self.chains.done] = iterates
         return stored

@@ -25,7 +25,7 @@ def simulate(
     start: Any = None,
     burn_in: int = 0,
     extrapolate: bool | int = False,
-    order: float = 1,
+    order: float | None = None,
     check_divergence: bool = True,
 ) -> Array:
     """The iterates θ_1..θ_n of one run, as an (n, dim) array.
@@ -45,6 +45,7 @@ def simulate(
         True or 3 combines the steps η/4, η/2 and η on the same samples; 2 combines η/2 and η.
     order
         The order of the bias in the step: 1 for smooth problems, ½ at a kink or a tie.
+        By default it is the problem's `bias_order`.
     check_divergence
         False returns a diverging path in place of raising `DivergenceError`.
 
@@ -103,7 +104,7 @@ def ensemble(
     start: Any = None,
     burn_in: float = 0,
     extrapolate: bool | int = False,
-    order: float = 1,
+    order: float | None = None,
     check_divergence: bool = True,
     workers: int | None = None,
     executor: Executor | None = None,

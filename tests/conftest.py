@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+from hypothesis import settings
+from scipy import signal
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def ar1():
+    """Stationary AR(1) columns with unit innovations: the long-run variance is 1/(1 − ρ)²."""
+
+    def make(n, dim=1, rho=0.5, seed=0):
+        noise = np.random.default_rng(seed).standard_normal((n, dim))
+        noise[0] /= np.sqrt(1 - rho**2)
+        return signal.lfilter([1], [1, -rho], noise, axis=0)
+
+    return make

@@ -1,0 +1,141 @@
+import signal
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import saib
+from saib import problems
+from saib.engine import seeds
+
+PUBLISHED = ["random_scaling", "spectral_variance", "batch_means"]
+LINEAR = problems.LinearRegression(5)
+
+
+@pytest.mark.parametrize("model", ["linear", "logistic"])
+def test_the_published_tables(model):
+    """The two shortest lengths. Notebook 06 asserts all four."""
+    problem = LINEAR if model == "linear" else problems.LogisticRegression(5)
+    ours = saib.coverage_study(problem, [0.01, 0.05, 0.1], [5000, 10_000], PUBLISHED, 1000, 0, [0])
+    paper = pd.read_csv(Path(__file__).parents[1] / "notebooks/reference/xie_zhang_tables.csv")
+    both = ours.merge(paper[paper.model == model])
+    cover, length = both[both.quantity == "coverage"], both[both.quantity == "length"]
+    assert len(cover) == len(length) == (18 if model == "linear" else 12)
+    assert (abs(cover.coverage - cover.value) < 4 * np.hypot(cover.coverage_se, cover.spread)).all()
+    slack = 0.0005 + 4 * length.length_sd * np.sqrt(2 / 1000)  # the paper truncates to 0.001
+    assert (abs(length.length - length.value - 0.0005) < slack).all()
+
+
+def test_workers_do_not_change_the_table():
+    tables = [
+        saib.coverage_study(LINEAR, [0.01, 0.1], [500, 9000], PUBLISHED, 150, 1, [0, -1], workers)
+        for workers in (1, 2)
+    ]
+    pd.testing.assert_frame_equal(*tables, check_exact=True)
+    assert tables[0].columns.tolist() == [
+        *["step", "n", "method", "coord", "coverage", "coverage_se", "length", "length_sd"],
+        *["diverged", "flagged", "silent_miss"],
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::saib.SaibWarning")
+@pytest.mark.parametrize("method", [*PUBLISHED, "auto"])
+@pytest.mark.parametrize("burn_in", [None, 100])
+def test_the_table_is_a_loop_over_infer(method, burn_in):
+    problem, results = problems.LinearRegression(2), []
+    for replication in range(12):
+        theta, path = np.zeros(2), []
+        for row in problem.sampler(seeds.stream(4, replication))(700):
+            theta = theta - 0.02 * (row[:2] @ theta - row[2]) * row[:2]
+            path.append(theta)
+        results.append(saib.infer(path, method, burn_in))
+    lower, upper = np.array([result.conf_int(0.3) for result in results]).T
+    covered = (lower.T <= problem.solution) & (problem.solution <= upper.T)
+    flagged = np.array([result.diagnostics.flagged for result in results])
+    table = saib.coverage_study(
+        problem, [0.1, 0.02], [900, 700], method, 12, 4, alpha=0.3, burn_in=burn_in
+    ).tail(2)
+    np.testing.assert_allclose(table.coverage, covered.mean(0))
+    np.testing.assert_allclose(table.coverage_se, covered.std(0) / np.sqrt(12))
+    np.testing.assert_allclose(table.length, (upper - lower).mean(1))
+    np.testing.assert_allclose(table.length_sd, (upper - lower).std(1, ddof=1))
+    np.testing.assert_allclose(table.flagged, flagged.mean(0))
+    np.testing.assert_allclose(table.silent_miss, (~covered & ~flagged).mean(0))
+
+
+def test_targets():
+    targets = {"solution": None, "far": [LINEAR.solution, LINEAR.solution + 9]}
+    table = saib.coverage_study(LINEAR, [0.05, 0.1], 3000, "auto", 20, 0, [0], target=targets)
+    assert table.target.tolist() == ["solution", "solution", "far", "far"]
+    assert table.coverage[2] == table.coverage[0] > 0.5 and table.coverage[3] == 0
+
+
+def test_diverged_runs_are_counted_and_never_averaged():
+    problem = problems.LinearRegression(20)
+    table = saib.coverage_study(problem, [0.05, 0.1], [1000, 20_000], PUBLISHED[0], 5, 0, [0])
+    assert table.diverged.tolist() == [0, 0, 1, 1] and table.silent_miss[2:].tolist() == [0, 0]
+    assert table.coverage.isna().tolist() == table.length.isna().tolist() == [0, 0, 1, 1]
+
+    def spoil(theta, sample, step):  # one update in a thousand is fatal
+        theta[0] = np.inf if sample[0] > 3.09 else theta[0] + step * (sample[0] - theta[0])
+
+    problem = problems.Custom(spoil, lambda rng, k: rng.normal(size=k), 0)
+    row = saib.coverage_study(problem, 0.5, 700, PUBLISHED[0], 400, 0).iloc[0]
+    assert abs(row.diverged - (1 - 0.999**700)) < 4 * np.sqrt(0.25 / 400)
+    assert abs(row.coverage - 0.95) < 4 * np.sqrt(0.05 * 0.95 / 200)
+
+
+def test_memory_does_not_grow_with_replications():
+    def peak(reps):
+        tracemalloc.start()
+        saib.coverage_study(LINEAR, 0.1, 100, PUBLISHED, reps, 0, workers=1, progress=False)
+        result = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return result
+
+    peak(1)
+    # Keeping each run's 45 numbers would take 650 kB more.
+    assert peak(2000) < peak(200) + 200_000
+
+
+def test_ctrl_c_stops_the_workers_within_a_run():
+    calls = []
+
+    def draw(rng, count):
+        calls.append(count)
+        if len(calls) == 20:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return rng.normal(size=count)
+
+    problem = problems.Custom(lambda theta, z, step: theta + step * (z - theta), draw, 0)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        saib.coverage_study(problem, 0.1, 10**8, reps=10**6, seed=0, workers=2)
+    signal.signal(signal.SIGINT, previous)
+    assert sum(calls) < 10**7
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("saib")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"steps": []}, "steps is empty"),
+        ({"n": 5}, "at least 10"),
+        ({"n": 1e11}, "Tracker"),
+        ({"reps": 0}, "reps"),
+        ({"coords": [5]}, "coords"),
+        ({"methods": ["auto", "auto"]}, "Two methods"),
+        ({"methods": ["typo"]}, "Unknown method"),
+        ({"options": {"cosine": {"dof": 3}}}, "not among"),
+        ({"target": [1, 2]}, "target"),
+        ({"workers": 0}, "workers"),
+        ({"alpha": 95}, "alpha"),
+        ({"extrapolate": 4}, "extrapolate"),
+    ],
+)
+def test_refusals(arguments, cause):
+    with pytest.raises(saib.SaibError, match=cause):
+        saib.coverage_study(LINEAR, **{"steps": 0.1, "n": 100, **arguments})

@@ -1,0 +1,167 @@
+"""Every rule against a NumPy loop on the same samples, and the engine's own guarantees."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special
+
+import saib
+from saib import problems
+from saib.engine import seeds
+
+
+def random_mdp(seed, **settings):
+    rng = np.random.default_rng(seed)
+    return saib.MDP(rng.dirichlet(np.ones(4), (4, 2)), rng.normal(size=(4, 2)), 0.8, **settings)
+
+
+A, B = np.array([[[2, 1], [0, 1]], [[0, 1], [-1, 2]]]), np.array([[1, 0], [0, 1]])
+
+
+def bellman(q, z, step):
+    values = np.r_[q.reshape(4, 2)[:3].max(axis=1), 0]
+    return np.r_[(q + step * (z[:8] + 0.8 * values[z[8:].astype(int)] - q))[:6], 0, 0]
+
+
+def toward_median(theta, sample, step):
+    return theta + step * np.sign(sample - theta)
+
+
+def in_place(theta, sample, step):
+    theta += step * np.sign(sample - theta)
+
+
+def pairs(rng, count):
+    return rng.exponential(size=(count, 2))
+
+
+RULES = [
+    (problems.LinearRegression(3), lambda t, z, s: t - s * (z[:3] @ t - z[3]) * z[:3]),
+    (
+        problems.LogisticRegression(3),
+        lambda t, z, s: t - s * (special.expit(z[:3] @ t) - z[3]) * z[:3],
+    ),
+    (problems.LinearSystem(A, B), lambda t, z, s: t - s * (A[int(z[0])] @ t - B[int(z[0])])),
+    (problems.QLearning(random_mdp(0, reward_sd=1, terminal=[3])), bellman),
+    (problems.Custom(toward_median, pairs, [np.log(2)] * 2), toward_median),
+    (problems.Custom(in_place, pairs, [np.log(2)] * 2), toward_median),
+    (problems.Custom(in_place, pairs, [np.log(2)] * 2, compile=False), toward_median),
+]
+
+
+@pytest.mark.parametrize(("problem", "update"), RULES)
+@pytest.mark.parametrize("power", [0, 0.6])
+def test_rules_agree_with_numpy(problem, update, power):
+    theta, expected, n = np.full(problem.dim, 0.5), [], 17_000  # more than one chunk
+    for k, sample in enumerate(problem.sampler(seeds.stream(3))(n), start=1):
+        theta = update(theta, sample, 0.1 * (k + 2) ** -power)
+        expected.append(theta)
+    path = saib.simulate(problem, saib.Decay(0.1, power, offset=2), n, 3, start=0.5, burn_in=10)
+    np.testing.assert_allclose(path, expected[10:], atol=1e-10)
+
+
+@pytest.mark.parametrize("problem", [problem for problem, _ in RULES[:5]])
+def test_averages_approach_the_solution(problem):
+    runs = saib.ensemble(problem, saib.Decay(0.3, 0.6, 10), 40_000, 30, 0, burn_in=0.5)
+    averages = runs.average[:, 0]
+    error = averages.std(axis=0, ddof=1) / np.sqrt(30)
+    # The step ends near 5e-4, and a bias of that order is allowed for.
+    assert (np.abs(averages.mean(axis=0) - problem.solution) <= 4 * error + 1e-3).all()
+
+
+@given(seed=st.integers(0, 10**6))
+def test_optimal_q_is_the_limit_of_value_iteration(seed):
+    mdp = random_mdp(seed, terminal=[False, True, False, False], terminal_values=[9, 2, 9, 9])
+    q = np.zeros((4, 2))
+    for _ in range(200):
+        q = mdp.rewards + 0.8 * mdp.transitions @ q.max(axis=1)
+        q[1] = 2
+    np.testing.assert_allclose(mdp.optimal_q(), q, atol=1e-12)
+
+
+def test_grid_world_values():
+    grid = problems.GridWorld()
+    entries = [((0, 0), "up"), ((2, 0), "up"), ((2, 0), "right"), ((1, 3), "left")]
+    values = [grid.solution[grid.coord(*entry)] for entry in entries]
+    assert values == pytest.approx([3.122, 1.8098, 1.8098, -10])
+
+
+def test_ensembles_are_snapshots_of_the_same_runs():
+    problem, settings = problems.LogisticRegression(2), {"seed": 5, "extrapolate": True}
+    path = saib.simulate(problem, 0.1, 40_000, start=[1, 2], **settings)
+    times, starts = [1, 16_384, 40_000], [[1, 2], [0, 0]]
+    runs = saib.ensemble(problem, 0.1, times, 2, start=starts, burn_in=0.5, **settings)
+    np.testing.assert_allclose(runs.last[0], path[np.array(times) - 1])
+    np.testing.assert_allclose(runs.average[0], [path[n // 2 : n].mean(axis=0) for n in times])
+
+
+def test_divergence_names_the_step_and_the_limit():
+    with pytest.raises(saib.DivergenceError, match=r"step 0\.1 .*limit is 0\.0909"):
+        saib.simulate(problems.LinearRegression(20), 0.1, 500, 0)
+    path = saib.simulate(problems.LinearRegression(20), 0.1, 20_000, 0, check_divergence=False)
+    assert 1e30 < np.abs(path[-1]).max() < np.inf
+    with pytest.raises(saib.DivergenceError, match="step 3 diverged by iteration"):
+        saib.simulate(problems.GridWorld(), 3, 1000, 0)
+    with pytest.warns(saib.SaibWarning, match="infinite variance"):
+        saib.simulate(problems.LinearRegression(5), 0.3, 1000, 0)
+
+
+@pytest.mark.parametrize(("dim", "step", "value"), [(20, 0.1, 0.00672), (5, 0.3, -0.03503)])
+def test_lyapunov_exponents(dim, step, value):
+    assert problems.LinearRegression(dim).lyapunov_exponent(step) == pytest.approx(value, abs=1e-5)
+
+
+def uncompilable(theta, sample, step):
+    return theta + step * special.logsumexp(sample)
+
+
+def custom(update, draw=pairs):
+    return saib.simulate(problems.Custom(update, draw, [0, 0]), 0.1, 100, 0)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: problems.LinearSystem(A, B, probabilities=[0.5, 0.4]), "sum to 1"),
+        (lambda: problems.LinearSystem(A, B, probabilities=[1.5, -0.5]), "negative"),
+        (lambda: problems.LinearSystem(-A, B), "Hurwitz"),
+        (lambda: problems.LinearSystem(A[0], B), "A must have shape"),
+        (lambda: saib.MDP(np.ones((1, 1, 1)), [[0]], 1), "discount"),
+        (lambda: saib.MDP(np.ones((2, 1, 2)), [[0], [0]], 0.5), r"transitions\[0, 0\] must sum"),
+        (lambda: random_mdp(0, terminal=[0, 0, 0, 1]), "terminal"),
+        (lambda: random_mdp(0, terminal=[4]), "terminal"),
+        (lambda: saib.simulate(RULES[0][0], 0.1, 1e12), "Tracker"),
+        (lambda: saib.simulate(RULES[0][0], 0, 10), "step"),
+        (lambda: saib.simulate(RULES[0][0], 0.1, 10, burn_in=10), "burn_in"),
+        (lambda: saib.simulate(RULES[0][0], 0.1, 10, start=[1, 2]), "start"),
+        (lambda: saib.simulate(toward_median, 0.1, 10), "problems.Custom"),
+        (lambda: saib.Decay(1, power=2), "power"),
+        (lambda: custom(lambda theta, step: theta), "theta, sample, step"),
+        (lambda: custom(lambda theta, sample, step: theta[0]), "must return shape"),
+        (lambda: custom(lambda t, z, s: t + np.random.default_rng().normal()), "random"),
+        (lambda: custom(toward_median, lambda rng, k: np.zeros((3, 2))), "draw returns"),
+        (lambda: custom(uncompilable), "compile=False"),
+    ],
+)
+def test_refusals(call, cause):
+    with pytest.raises(saib.SaibError, match=cause):
+        call()
+
+
+def test_the_disk_cache_is_used_and_sees_an_edited_rule(tmp_path):
+    script = (
+        "import numpy as np, rule, saib\n"
+        "from saib.engine.loop import Chains, compiled\n"
+        "chains = Chains(compiled(rule.add), 0, [saib.Decay(1, 0)], np.zeros(1), 1e9)\n"
+        "print(chains.advance(np.ones((3, 1)))[0, -1, 0], len(chains.loop.stats.cache_hits))"
+    )
+    env = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    for amount, expected in [(1, "3.0 0"), (1, "3.0 1"), (10, "30.0 0")]:
+        (tmp_path / "rule.py").write_text(f"def add(theta, z, step, _):\n    theta[0] += {amount}")
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env)
+        assert output.decode().strip() == expected
