@@ -109,3 +109,166 @@ def test_error_has_the_shape_of_n_and_overflows_to_infinity():
 def test_error_refusals(change, message):
     with pytest.raises(SaibError, match=message):
         theory.mean_square_error(**{"problem": F, "step": 0.1, "n": 10, **change})
+
+
+def rescaled_covariance(problem, step, n):
+    """Cov(θ_n)/η_n, from its exact recursion. The noise in A is left out, since it fades."""
+    noise = problem.noise.T * problem.probabilities @ problem.noise
+    covariance = np.zeros_like(noise)
+    for size in step.sizes(0, n):
+        R = np.eye(problem.dim) - size * problem.mean_A
+        covariance = R @ covariance @ R.T + size**2 * noise
+    return covariance / size
+
+
+@pytest.mark.parametrize("step", [saib.Decay(1, 0.55), saib.Decay(2, 1), saib.Decay(5, 1, 3)])
+def test_last_iterate_covariance_is_the_limit_of_the_recursion(step):
+    limit = theory.last_iterate_covariance(F, step)
+    gaps = [np.abs(rescaled_covariance(F, step, n) / limit - 1).max() for n in (2000, 20_000)]
+    assert gaps[1] < min(gaps[0] / 2, 0.02)
+
+
+@given(seeds, st.floats(1.01, 10))
+def test_no_preconditioner_beats_averaging(seed, margin):
+    problem = random_system(seed)
+    best, inverse = theory.averaged_covariance(problem), np.linalg.inv(problem.mean_A)
+    optimal = theory.last_iterate_covariance(problem.preconditioned(inverse / 3), saib.Decay(3, 1))
+    assert np.allclose(3 * optimal, best)
+    other = problem.preconditioned(theory.lyapunov_matrix(problem.mean_A.T) @ problem.mean_A.T)
+    for each in (problem, other):
+        a = margin / (2 * np.linalg.eigvals(each.mean_A).real.min())
+        excess = a * theory.last_iterate_covariance(each, saib.Decay(a, 1)) - best
+        assert np.linalg.eigvalsh(excess).min() > -1e-8 * np.abs(best).max()
+
+
+@pytest.mark.parametrize("problem", [F, CHAIN], ids=["independent", "Markov"])
+def test_limit_covariances_are_those_of_a_tiny_constant_step(problem):
+    last = theory.last_iterate_covariance(problem, saib.Decay(1, 0.7))
+    assert np.allclose(last, theory.stationary_covariance(problem, 1e-6) / 1e-6, rtol=1e-4)
+    averaged = theory.averaged_covariance(problem)
+    assert np.allclose(averaged, theory.long_run_covariance(problem, 1e-6), rtol=1e-4)
+
+
+def signs(chance):
+    return problems.LinearSystem([[[1]], [[-1]]], [[1], [-2]], [chance, 1 - chance])
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"), [(0.05, 9.119620), (0.1, 5.061628), (0.2, 3.027587), (0.4, 2)]
+)
+def test_reference_critical_moments(step, expected):
+    assert round(theory.critical_moment(signs(0.6), step), 6) == expected
+
+
+@given(st.floats(0.51, 0.99))
+def test_the_variance_ends_where_the_critical_moment_is_two(chance):
+    problem = signs(chance)
+    assert theory.critical_moment(problem, theory.stability_limit(problem)) == pytest.approx(2)
+
+
+def test_critical_moment_at_its_extremes():
+    assert theory.critical_moment(signs(0.6), 0.9) > 0 == theory.critical_moment(signs(0.6), 3)
+    assert theory.critical_moment(signs(1), 0.5) == np.inf
+    assert theory.critical_moment(signs(0.6), 1) == pytest.approx(np.log2(1 / 0.4))
+    assert theory.critical_moment(signs(0.6), 1e-12) == pytest.approx(np.log(1.5) / 1e-12)
+
+
+@given(seeds, st.floats(0.01, 1))
+def test_a_mean_step_contracts_in_the_q_norm(seed, share):
+    problem = random_system(seed)
+    c, root = (
+        theory.lyapunov_constants(problem),
+        np.linalg.cholesky(theory.lyapunov_matrix(problem)),
+    )
+    step = share * c.max_step
+    R = root.T @ (np.eye(problem.dim) - step * problem.mean_A) @ np.linalg.inv(root.T)
+    assert np.linalg.norm(R, 2) ** 2 <= 1 - c.a * step + 1e-12
+    assert c.a * step <= 0.5 + 1e-12
+
+
+@given(seeds, st.floats(0.01, 1), st.floats(2, 6), st.floats(1, 3))
+def test_bounds_hold_over_every_path(seed, share, p, ratio):
+    problem, q = random_system(seed), p * ratio
+    c = theory.lyapunov_constants(problem)
+    step = share * min(c.max_step, c.c_A / q)
+    chances, errors, products = every_path(problem, step, 7, np.ones(problem.dim))
+    moment = (chances @ np.linalg.matrix_norm(products, ord=2) ** p) ** (1 / p)
+    assert moment <= theory.product_bound(problem, step, 7, p, q)
+    moment = (chances @ np.linalg.norm(errors[-1], axis=1) ** p) ** (1 / p)
+    assert moment <= theory.last_iterate_bound(problem, step, 7, p, q, start=np.ones(problem.dim))
+
+
+@given(seeds, st.floats(0.01, 1), st.floats(0.1, 50))
+def test_bounds_hold_over_many_relaxation_times(seed, share, times):
+    problem = random_system(seed)
+    c, eye = theory.lyapunov_constants(problem), np.eye(problem.dim)
+    step = share * min(c.max_step, c.c_A / 2)
+    n = min(int(times / (c.a * step)) + 1, 10**12)
+    last = theory.mean_square_error(problem, step, n, burn_in=n - 1)
+    assert last <= theory.last_iterate_bound(problem, step, n) ** 2
+    outcomes = zip(problem.probabilities, eye - step * problem.A, strict=True)
+    power = np.linalg.matrix_power(sum(chance * np.kron(G, G) for chance, G in outcomes), n)
+    frobenius = eye.ravel() @ power @ eye.ravel()  # the norm that the proof bounds
+    assert frobenius <= theory.product_bound(problem, step, n) ** 2
+
+
+def test_reference_slack_of_the_last_iterate_bound():
+    step = theory.lyapunov_constants(F).c_A / 8
+    assert round(theory.last_iterate_bound(F, step, 10**6), 2) == 6.43
+    assert round(theory.mean_square_error(F, step, 10**6, burn_in=10**6 - 1) ** 0.5, 4) == 0.0789
+
+
+def test_product_bound_by_hand():
+    """A is I or 3I, so a = 2, κ = 1 and b_Q = 3."""
+    problem = problems.LinearSystem([np.eye(2), 3 * np.eye(2)], np.ones((2, 2)))
+    expected = 2 ** (1 / 4) * (1 - 2 * 0.02 + 3 * 9 * 0.02**2) ** 5
+    assert theory.product_bound(problem, 0.02, 10, p=3, q=4) == pytest.approx(expected)
+
+
+def test_impossible_outcomes_do_not_enter_the_constants():
+    padded = problems.LinearSystem([*A, 99 * A[0]], [*B, B[0]], [1 / 3, 1 / 3, 1 / 3, 0])
+    assert vars(theory.lyapunov_constants(padded)) == pytest.approx(
+        vars(theory.lyapunov_constants(F))
+    )
+
+
+def test_recommended_steps():
+    scale = theory.lyapunov_constants(F).c_A / (1 + np.log(2))
+    assert theory.recommended_step(F, 10**6, p=4) == pytest.approx(scale / 4000)
+    assert theory.recommended_step(CHAIN, 10**6) == pytest.approx(scale / (2e4 * 4 ** (1 / 3)))
+    assert theory.recommended_step(coin_td(), 100) == pytest.approx(0.1 / 256)
+    assert theory.recommended_step(coin_td(size=10), 100) == pytest.approx(0.001 / 256)
+    assert theory.recommended_step(coin_td("trajectory"), 100) == pytest.approx(0.1 / 256 / 7)
+    assert theory.recommended_step(coin_td("trajectory", 7), 100) == pytest.approx(0.1 / 256)
+
+
+@pytest.mark.parametrize("problem", [F, CHAIN], ids=["independent", "Markov"])
+def test_the_recommended_step_reaches_the_limit_covariance(problem):
+    n = 10**13
+    error = theory.mean_square_error(problem, theory.recommended_step(problem, n), n, burn_in=0.5)
+    assert error * n / 2 == pytest.approx(np.trace(theory.averaged_covariance(problem)), rel=0.05)
+    assert saib.simulate(problem, theory.recommended_step(problem, 10), 10, 0).shape == (10, 2)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "message"),
+    [
+        (theory.last_iterate_covariance, (F, 0.1), "must be a saib.Decay"),
+        (theory.last_iterate_covariance, (F, saib.Decay(1, 0.5)), "power above"),
+        (theory.last_iterate_covariance, (F, saib.Decay(0.5, 1)), "only for a above 0.5"),
+        (theory.averaged_covariance, (problems.LogisticRegression(2),), "needs a LinearSystem"),
+        (theory.critical_moment, (F, 0.1), "one dimension"),
+        (theory.critical_moment, (coin_td("trajectory"), 0.1), "independent draws"),
+        (theory.lyapunov_constants, (problems.LinearRegression(2),), "bounded A"),
+        (theory.product_bound, (CHAIN, 0.01, 10), "independent draws"),
+        (theory.product_bound, (F, 0.03, 10), "at most 0.027"),
+        (theory.product_bound, (F, 0.01, 10, 1), "p must be at least 2"),
+        (theory.product_bound, (F, 0.01, 10, 4, 3), "q must be at least 4"),
+        (theory.last_iterate_bound, (CHAIN, 0.01, 10), "independent draws"),
+        (theory.last_iterate_bound, (coin_td(reward_sd=1), 1e-3, 10), "bounded noise"),
+        (theory.recommended_step, (F, 0), "n must"),
+    ],
+)
+def test_refusals(function, arguments, message):
+    with pytest.raises(SaibError, match=message):
+        function(*arguments)

@@ -1,0 +1,163 @@
+"""The moment bounds of Durmus, Moulines, Naumov & Samsonov, and the steps that they recommend.
+
+Q solves Ā'Q + QĀ = I. In its norm a mean step contracts, ‖I − ηĀ‖²_Q ≤ 1 − aη, and the noise in A
+gives back at most (q − 1)b²η² of that in the q-th moment. So higher moments need smaller steps.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import linalg
+
+from saib.base import checks
+from saib.base.errors import SaibError
+from saib.problems import TD, LinearSystem, Problem
+from saib.theory.contraction import lyapunov_matrix
+from saib.theory.markov import mixing_time
+
+
+@dataclass(frozen=True)
+class LyapunovConstants:
+    """What the bounds know of a problem.
+
+    Attributes
+    ----------
+    a
+        1/(2‖Q‖), the rate of contraction.
+    max_step
+        η∞ = min(a/‖Ā‖²_Q, ‖Q‖), up to which ‖I − ηĀ‖²_Q ≤ 1 − aη.
+    kappa
+        The condition number of Q.
+    C_A
+        The largest ‖A‖ or ‖A − Ā‖.
+    b_Q, c_A
+        √κ·C_A and a/(2b_Q²). The q-th moment is bounded for steps up to min(η∞, c_A/q).
+    max_noise
+        The largest ‖Aθ* − b‖, which is infinite with Gaussian rewards.
+    """
+
+    a: float
+    max_step: float
+    kappa: float
+    C_A: float
+    b_Q: float
+    c_A: float
+    max_noise: float
+
+
+def lyapunov_constants(problem: Problem) -> LyapunovConstants:
+    """The constants of the bounds, for a `LinearSystem` or `TD`.
+
+    Examples
+    --------
+    >>> constants = lyapunov_constants(LinearSystem([[[1]], [[3]]], [[0], [0]]))
+    >>> constants.a, constants.max_step, constants.C_A
+    (2.0, 0.25, 3.0)
+    """
+    problem = _bounded(problem)
+    Q, mean, possible = lyapunov_matrix(problem), problem.mean_A, problem.probabilities > 0
+    least, most = linalg.eigvalsh(Q)[[0, -1]].tolist()
+    a, kappa = 1 / (2 * most), most / least
+    max_step = min(a / float(linalg.eigvalsh(mean.T @ Q @ mean, Q)[-1]), most)
+    A = problem.A[possible]
+    C_A = max(float(np.linalg.matrix_norm(each, ord=2).max()) for each in (A, A - mean))
+    b_Q = math.sqrt(kappa) * C_A
+    noise = np.linalg.norm(problem.noise[possible], axis=1).max() if problem.bounded else math.inf
+    return LyapunovConstants(a, max_step, kappa, C_A, b_Q, a / (2 * b_Q**2), float(noise))
+
+
+def product_bound(
+    problem: Problem, step: float, n: int, p: float = 2, q: float | None = None
+) -> float:
+    """A bound on E^{1/p}‖(I − ηA_n)···(I − ηA_1)‖^p, for independent draws.
+
+    It is √κ·d^{1/q}·(1 − aη + (q − 1)b_Q²η²)^{n/2}. `q` is at least `p`, and equal to it by
+    default. A larger one trades the factor d^{1/q} for a smaller range of steps, and a step
+    outside the range is refused.
+    """
+    c, step, n, p, q = _in_range(problem, step, n, p, q)
+    rate = math.log1p(-c.a * step + (q - 1) * (c.b_Q * step) ** 2)
+    return float(math.sqrt(c.kappa) * problem.dim ** (1 / q) * math.exp(rate * n / 2))
+
+
+def last_iterate_bound(
+    problem: Problem,
+    step: float,
+    n: int,
+    p: float = 2,
+    q: float | None = None,
+    *,
+    start: Any = None,
+) -> float:
+    """A bound on E^{1/p}‖θ_n − θ*‖^p, for independent draws. The range is that of `product_bound`.
+
+    It is d^{1/q}·(√κ(1 − aη/4)^n·‖θ_0 − θ*‖ + D·√(ηap)·sup‖ε‖), where D is
+    √(2κ)(1 + 4b_Q/a)/a. It has the right order in η and p, and a generous constant.
+    """
+    c, step, n, p, q = _in_range(problem, step, n, p, q)
+    if math.isinf(c.max_noise):
+        raise SaibError("The bound needs bounded noise. Use an MDP with reward_sd=0.")
+    start = np.zeros(problem.dim) if start is None else start
+    distance = np.linalg.norm(checks.finite(start, "start", (problem.dim,)) - problem.solution)
+    transient = math.exp(n * math.log1p(-c.a * step / 4)) * distance
+    fluctuation = (1 + 4 * c.b_Q / c.a) * math.sqrt(2 * step * p / c.a) * c.max_noise
+    return float(problem.dim ** (1 / q) * math.sqrt(c.kappa) * (transient + fluctuation))
+
+
+def recommended_step(problem: Problem, n: int, p: float = 2) -> float:
+    """The constant step for which the theory bounds the p-th moment of the tail average's error.
+
+    For a bound that holds with probability 1 − δ, take p = log(n/δ). With the constants of
+    `lyapunov_constants`, c = min(η∞, c_A/(1 + log d)), and t the mixing time, the step is:
+
+    - c/(p√n) for independent draws;
+    - c/(p·n^⅔·t^⅓) for Markov draws. The theory gives this order, and c is borrowed from above;
+    - (1 − γ)/(128·p·t·max‖φ‖²) for `TD`, whatever n. Here t is 1 for independent sampling, and is
+      counted in updates along a trajectory, where again only the order is known.
+
+    These steps are cautious, and a short run may not forget its start. `mean_square_error` says
+    whether it does, and what a larger step would gain.
+
+    Examples
+    --------
+    >>> round(recommended_step(LinearSystem([[[1]], [[3]]], [[0], [0]]), n=100), 5)
+    0.00556
+    """
+    problem, n, p = _bounded(problem), checks.count(n, "n"), _order(p, "p", 2)
+    mixing, markov = mixing_time(problem), problem.draws.states > 1
+    if isinstance(problem, TD):
+        size = float((problem.features**2).sum(axis=1).max())
+        return (1 - problem.mdp.discount) / (128 * p * math.ceil(mixing / problem.window) * size)
+    c = lyapunov_constants(problem)
+    scale = min(c.max_step, c.c_A / (1 + math.log(problem.dim))) / p
+    return float(scale / (n ** (2 / 3) * mixing ** (1 / 3) if markov else math.sqrt(n)))
+
+
+def _bounded(problem: Problem) -> LinearSystem:
+    if not isinstance(problem, LinearSystem):
+        raise SaibError(f"The bounds need a bounded A: give a LinearSystem or TD, not {problem!r}.")
+    return problem
+
+
+def _order(value: Any, name: str, least: float) -> float:
+    order = checks.number(value, name)
+    if order < least:
+        raise SaibError(f"{name} must be at least {least:g}, not {value!r}.")
+    return order
+
+
+def _in_range(
+    problem: Problem, step: float, n: int, p: float, q: float | None
+) -> tuple[LyapunovConstants, float, int, float, float]:
+    if _bounded(problem).draws.states > 1:
+        raise SaibError(
+            "This bound needs independent draws, and has no explicit constants for a Markov chain. "
+            "Use theory.mean_square_error or saib.ensemble."
+        )
+    c, step, p = lyapunov_constants(problem), checks.positive(step, "step"), _order(p, "p", 2)
+    q = p if q is None else _order(q, "q", p)
+    if step > (limit := min(c.max_step, c.c_A / q)):
+        raise SaibError(f"For q={q:g} the bound needs a step of at most {limit:.6g}, not {step:g}.")
+    return c, step, checks.count(n, "n", least=0), p, q

@@ -1,0 +1,101 @@
+"""The limit laws of a linear problem: normal if the step falls, and perhaps heavy-tailed if not.
+
+The error obeys e ← (I − ηA)e − ηε. As η falls, the noise in A stops mattering, and a normal law is
+left whose covariance solves a Lyapunov equation. At a constant η it matters for ever.
+"""
+
+import math
+
+import numpy as np
+from scipy import linalg, optimize, special
+
+from saib.base import checks
+from saib.base.checks import Array
+from saib.base.errors import SaibError
+from saib.engine.steps import Decay
+from saib.problems import LinearSystem, Problem
+from saib.theory.markov import noise_covariance
+
+
+def last_iterate_covariance(problem: Problem, step: Decay) -> Array:
+    """The covariance Σ of the normal limit of (θ_k − θ*)/√η_k, for a decreasing step.
+
+    With a power below 1, ĀΣ + ΣĀ' = Σε. With η_k = a/k, Ā − I/(2a) takes the place of Ā, and an
+    a too small for that to be stable is refused. Σε is `noise_covariance`.
+
+    Examples
+    --------
+    >>> coin = LinearSystem([[[1]], [[1]]], [[-1], [1]])
+    >>> last_iterate_covariance(coin, Decay(1, 0.7)), last_iterate_covariance(coin, Decay(1, 1))
+    (array([[0.5]]), array([[1.]]))
+    """
+    drift: Array = _system(problem).mean_A
+    if not isinstance(step, Decay) or step.power <= 0.5:
+        raise SaibError(
+            f"step must be a saib.Decay with a power above ½, not {step!r}. "
+            "For a constant step use theory.stationary_covariance."
+        )
+    if step.power == 1:
+        least = 1 / (2 * np.linalg.eigvals(drift).real.min())
+        if step.scale <= least * (1 + 1e-12):
+            raise SaibError(
+                f"The step a/k reaches the rate 1/√k only for a above {least:.6g}, not for "
+                f"a={step.scale:g}. Raise a, or use a power below 1 and average."
+            )
+        drift = drift - np.eye(problem.dim) / (2 * step.scale)
+    covariance = linalg.solve_continuous_lyapunov(drift, noise_covariance(problem))
+    return np.asarray(covariance + covariance.T) / 2
+
+
+def averaged_covariance(problem: Problem) -> Array:
+    """Ā⁻¹ΣεĀ⁻ᵀ, the covariance of the normal limit of √n(θ̄_n − θ*).
+
+    It holds for any `Decay` with a power strictly between ½ and 1, and no preconditioner does
+    better. A constant step has `long_run_covariance`, which tends to this as the step shrinks.
+    """
+    inverse = np.linalg.inv(_system(problem).mean_A)
+    return np.asarray(inverse @ noise_covariance(problem) @ inverse.T)
+
+
+def critical_moment(problem: Problem, step: float) -> float:
+    """The p from which E|θ_n − θ*|^p grows without bound, for independent draws in one dimension.
+
+    It is the positive root of E|1 − ηA|^p = 1. It is infinite if no draw expands the error, and 0
+    if the iterates have no stationary law.
+
+    Examples
+    --------
+    >>> signs = LinearSystem([[[1]], [[-1]]], [[1], [1]], probabilities=[0.6, 0.4])
+    >>> round(critical_moment(signs, step=0.4), 6)
+    2.0
+    """
+    problem, step = _system(problem), checks.positive(step, "step")
+    if problem.dim > 1 or problem.draws.states > 1:
+        raise SaibError(
+            "The critical moment is exact only for independent draws in one dimension. "
+            "theory.stability_limit gives the step at which it is 2."
+        )
+    moves = step * problem.A[problem.probabilities > 0, 0, 0]
+    chances = problem.probabilities[problem.probabilities > 0]
+    with np.errstate(divide="ignore"):  # log|1 − ηA|, which is −∞ for a draw that ends the error
+        logs = np.log1p(np.where(moves < 1, -moves, moves - 2))
+    if chances @ logs >= 0:
+        return 0.0
+    if logs.max() <= 0:
+        return math.inf
+    kept = np.isfinite(logs)
+    lost, chances, logs = chances[~kept].sum(), chances[kept], logs[kept]
+
+    def slope(log_p: float) -> float:
+        """(E|1 − ηA|^p − 1)/p, which rises with p and has no root at 0."""
+        p = math.exp(log_p)
+        return float(chances @ (logs * special.exprel(p * logs)) - lost / p)
+
+    beyond = 2 * (-np.log(chances[logs > 0]) / logs[logs > 0]).min()  # one term alone exceeds 1
+    return math.exp(optimize.brentq(slope, -300, math.log(beyond), xtol=1e-14))
+
+
+def _system(problem: Problem) -> LinearSystem:
+    if not isinstance(problem, LinearSystem):
+        raise SaibError(f"This needs a LinearSystem or TD, not {problem!r}.")
+    return problem
