@@ -61,7 +61,7 @@ def contraction_factor(problem: Problem, step: float) -> float:
         if step > 1:
             raise SaibError(f"Q-learning's factor holds for a step of at most 1, not {step:g}.")
         return 1 - step * (1 - problem.mdp.discount)
-    if not isinstance(problem, LinearSystem) or getattr(problem, "transition", None) is not None:
+    if not isinstance(problem, LinearSystem) or problem.draws.states > 1:
         raise SaibError(
             f"No one-step contraction factor is known for {problem!r}. It needs LinearRegression, "
             "QLearning, or a LinearSystem with independent draws."

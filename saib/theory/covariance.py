@@ -1,10 +1,12 @@
 """Exact second moments of linear stochastic approximation with a constant step.
 
 With G(z) = I − ηA(z) and ε(z) = A(z)θ* − b(z), the error obeys e ← G(Z)e − ηε(Z). So the moments
-m(w) = E[e; Z = w] and S(w) = E[ee'; Z = w] of the stationary law solve linear equations, and so
-does the sum of the autocovariances. States with the same law of the next state enter those only
-through their total, and are pooled. Independent draws make a single pool.
+E[e; s] and E[ee'; s] of the stationary law, split by the state s of the draws, solve linear
+equations. So does the sum of the autocovariances. Independent draws have a single state.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import linalg
@@ -15,7 +17,7 @@ from saib.base.errors import SaibError
 from saib.problems import LinearRegression, LinearSystem, Problem
 
 MAX_UNKNOWNS = 4096
-"""The largest dense system solved: dim², times the distinct rows of a transition matrix."""
+"""The largest dense system solved: dim², times the states of a Markov chain of draws."""
 
 
 def stability_limit(problem: Problem) -> float:
@@ -28,15 +30,17 @@ def stability_limit(problem: Problem) -> float:
     """
     limit = _linear(problem).step_limit
     if limit is None:
-        raise SaibError(f"{problem!r} is too large for an exact stability limit.")
+        raise SaibError(
+            f"{problem!r} is too large for an exact stability limit. Try saib.simulate."
+        )
     return limit
 
 
 def stationary_covariance(problem: Problem, step: float) -> Array:
     """The covariance of one iterate under the stationary law, about its own mean.
 
-    `problem` is `LinearRegression`, or a `LinearSystem` with independent or Markov draws. A step
-    at which the variance is infinite is refused.
+    `problem` is `LinearRegression`, or a `LinearSystem` or `TD` with independent or Markov draws.
+    A step at which the variance is infinite is refused.
 
     Examples
     --------
@@ -87,68 +91,45 @@ def _unstable(problem: Problem, step: float) -> SaibError:
 
 
 def _system_covariances(problem: LinearSystem, step: float) -> tuple[Array, Array]:
+    draws, dim = problem.draws, problem.dim
+    if (unknowns := draws.states * dim**2) > MAX_UNKNOWNS:
+        raise SaibError(
+            f"The covariance of {problem!r} has {unknowns:,} unknowns, and the limit is "
+            f"{MAX_UNKNOWNS:,}. Estimate it with saib.ensemble."
+        )
     if step * np.linalg.eigvals(problem.mean_A).real.min() < 1e-10:
         raise SaibError(f"At step {step:g}, I − ηĀ is lost in rounding. Use a larger step.")
-    chain, dim = _Pools(problem), problem.dim
-    G, law = np.eye(dim) - step * problem.A, problem.probabilities[:, None]
-    second = chain.factorise(G, G)
+    G, law, ones = np.eye(dim) - step * problem.A, draws.law, np.ones(len(problem.A))
+
+    def moment(left: Array, right: Array = ones) -> Array:
+        """E[left(Z) right(Z); next state t | state s], indexed by t, s and then their own axes."""
+        flat = draws.blocks(left.reshape(len(G), -1), right.reshape(len(G), -1))
+        return flat.reshape(*flat.shape[:2], *left.shape[1:], *right.shape[1:])
+
     # The second-moment map is stable exactly when it sums a positive definite source to another.
-    probe = chain.solve(second, law * np.eye(dim).ravel()).reshape(-1, dim, dim)
+    with np.errstate(over="ignore", invalid="ignore"):
+        second = _summer(np.einsum("tsijkl->tiksjl", moment(G, G)), unknowns)
+    probe = second(law[:, None, None] * np.eye(dim))
     if not np.isfinite(probe).all() or np.linalg.eigvalsh(probe).min() <= 0:
         raise _unstable(problem, step)
 
-    first = chain.factorise(G, np.ones((len(G), 1, 1)))
-    kick = step * (problem.b - problem.A @ problem.solution)
-    means = chain.solve(first, law * kick)
+    first = _summer(moment(G).swapaxes(1, 2), draws.states * dim)
+    means = first(law @ moment(-step * problem.noise))
     # From here on the error is measured from the stationary mean, which Markov draws bias.
     bias = means.sum(axis=0)
-    kick -= step * problem.A @ bias
-    means -= chain.members @ law * bias
-    cross = _outer(np.einsum("wij,wj->wi", G, chain.rows.T @ means), kick)
-    source = cross + cross.transpose(0, 2, 1) + _outer(law * kick, kick)
-    squares = chain.solve(second, source.reshape(len(G), -1)).reshape(-1, dim, dim)
+    kick, means = -step * (problem.noise + problem.A @ bias), means - np.outer(law, bias)
+    cross = np.einsum("tsijk,sj->tik", moment(G, kick), means)
+    squares = second(cross + cross.swapaxes(1, 2) + np.tensordot(law, moment(kick, kick), (0, 1)))
 
-    # The error at time 0 also foretells later states, and through them later kicks.
-    pooled = chain.members @ chain.rows.T
-    visits = linalg.solve(np.eye(len(pooled)) - pooled + chain.members @ law, means)
-    ahead = squares + np.tensordot(chain.members, _outer(kick, chain.rows.T @ visits), 1)
-    lagged = linalg.lu_solve(first, ahead.reshape(-1, dim)).reshape(-1, dim, dim).sum(axis=0)
-    stationary = (squares + squares.transpose(0, 2, 1)).sum(axis=0) / 2
+    # The error now also foretells later states, and through them later kicks.
+    visits = _summer(moment(ones) - law[:, None], draws.states)(means)
+    lagged = first(squares + np.einsum("tsi,sj->tij", moment(kick), visits)).sum(axis=0)
+    stationary = (squares + squares.swapaxes(1, 2)).sum(axis=0) / 2
     return stationary, lagged + lagged.T - stationary
 
 
-def _outer(left: Array, right: Array) -> Array:
-    return left[:, :, None] * right[:, None, :]
-
-
-class _Pools:
-    """A problem's states, pooled by the law of the next state."""
-
-    def __init__(self, problem: LinearSystem) -> None:
-        transition = getattr(problem, "transition", None)
-        if transition is None:
-            self.rows, pool = problem.probabilities[None], np.zeros(len(problem.b), dtype=int)
-        else:
-            self.rows, pool = np.unique(transition, axis=0, return_inverse=True)
-        self.members = pool == np.arange(len(self.rows))[:, None]  # (pools, states)
-        if (unknowns := len(self.rows) * problem.dim**2) > MAX_UNKNOWNS:
-            raise SaibError(
-                f"The covariance of {problem!r} has {unknowns:,} unknowns, and the limit is "
-                f"{MAX_UNKNOWNS:,}. Estimate it with saib.ensemble."
-            )
-
-    def factorise(self, left: Array, right: Array) -> tuple[Array, Array]:
-        """The LU factors of I − M, where M takes a step of the chain and X to left·X·right'."""
-        blocks = [
-            np.einsum("pw,wij,wkl->ikpjl", self.rows[:, own], left[own], right[own], optimize=True)
-            for own in self.members
-        ]
-        size = len(self.rows) * left.shape[1] * right.shape[1]
-        factors, pivots, _ = linalg.lapack.dgetrf(np.eye(size) - np.reshape(blocks, (size, size)))
-        return factors, pivots
-
-    def solve(self, factors: tuple[Array, Array], source: Array) -> Array:
-        """The fixed point of X ← M X + source, with a row for each pool. `source` is by state."""
-        pooled = self.members @ source
-        solved = linalg.lu_solve(factors, pooled.ravel(), check_finite=False)
-        return np.asarray(solved).reshape(pooled.shape)
+def _summer(M: Array, size: int) -> Callable[[Array], Array]:
+    """X ↦ (I − M)⁻¹X, the sum of X under all powers of M. A singular system gives infinities."""
+    factors = linalg.lapack.dgetrf(np.eye(size) - M.reshape(size, size))[:2]
+    solve = partial(linalg.lu_solve, factors, check_finite=False)
+    return lambda X: solve(X.reshape(size, -1)).reshape(X.shape)
