@@ -38,6 +38,13 @@ class Table(NamedTuple):
     places: Indices | None  # of these rows in the frame, unless they are all of it
     missing: int
 
+    def shuffled(self, rng: np.random.Generator) -> "Table":
+        """A copy in random order. Column by column is kinder to the cache than row by row."""
+        order = rng.permutation(len(self.y))
+        values = {name: value.take(order, -1, mode="clip") for name, value in self.values.items()}
+        weights = None if self.weights is None else self.weights[order]
+        return Table(values, self.y[order], weights, None, self.missing)
+
 
 def is_table(data: Any) -> bool:
     """Whether `data` is one table, and not a stream of them."""
@@ -62,7 +69,7 @@ def from_arrays(X: Any, y: Any = None, weights: Any = None) -> pd.DataFrame:
     x = checks.floats(X, "X")
     if x.ndim not in (1, 2):
         raise SaibError(f"X must have shape (rows, columns), not {x.shape}.")
-    frame = pd.DataFrame(x, copy=False).add_prefix("x")
+    frame = pd.DataFrame(np.asfortranarray(x), copy=False).add_prefix("x")
     for name, values in {"y": y, "weights": weights}.items():
         if values is not None:
             if np.shape(values) != (len(x),):
@@ -199,7 +206,8 @@ class Design:
         columns = tidy(frame, names + [weights] if weights else names)
         skip = np.zeros(len(frame), dtype=bool)
         for column in columns.values():
-            skip |= pd.isna(column.to_numpy() if column.dtype == float else column.array)
+            if column.dtype != float or not _tame(column.to_numpy()):
+                skip |= pd.isna(column.array)
         missing = int(skip.sum())
         if weights:
             if columns[weights].dtype not in (float, bool) or (columns[weights] < 0).any():
@@ -248,19 +256,18 @@ class Design:
             missing += int(undefined.sum())
         y = np.zeros(n - undefined.sum())
         if outcome:
-            y = values[terms.outcome.expr].reshape(-1).astype(np.float64, copy=False)
+            y = values.pop(terms.outcome.expr).reshape(-1).astype(np.float64, copy=False)
             self.loss.check(y, terms.outcome.expr)
         return Table(values, y, weights, places, missing)
 
-    def rows(self, table: Table, chosen: Indices | slice) -> Array:
+    def rows(self, table: Table, chosen: slice) -> Array:
         """Some of a table's rows, as (x, y, weight)."""
         y = table.y[chosen]
         result, at = np.empty((len(self.names) + 2, len(y))), 0
         for scale, factors in self._products:
             product: Any = None
             for name, coding in factors:  # the first factor's columns vary fastest
-                part = table.values[name]
-                part = part[..., chosen] if isinstance(chosen, slice) else part.take(chosen, -1)
+                part = table.values[name][..., chosen]
                 part = part if coding is None else coding.take(part, axis=1)
                 product = part if product is None else np.vstack(part[:, None] * product)
             width = 1 if product is None else len(product)
@@ -363,6 +370,8 @@ class Design:
         name = factor.expr
         if name not in self.levels:
             return _numbers(value, name)
+        if self.levels[name] == [0, 1] and _binary(_series(value)):
+            return _series(value).to_numpy(np.int16)
         codes, found = pd.factorize(_series(value))
         known = {level: code for code, level in enumerate(self.levels[name])}
         for level in _plain(found):
@@ -403,10 +412,17 @@ def _series(value: Any) -> pd.Series:
 
 
 def _is_categorical(value: Any) -> bool:
+    if type(value) is pd.Series:
+        return value.dtype.kind == "O"
     meta = getattr(value, "__formulaic_metadata__", None)
     if meta is not None and meta.kind is Factor.Kind.CATEGORICAL:
         return True
     return len(parts := _parts(value)) == 1 and _series(parts[0]).dtype.kind in "OSU"
+
+
+def _tame(values: Array) -> bool:
+    """A quick proof that no value is missing or huge."""
+    return bool(np.vdot(values, values) <= LARGEST**2)
 
 
 def _numbers(value: Any, name: str) -> Array:
@@ -415,9 +431,10 @@ def _numbers(value: Any, name: str) -> Array:
             f"{name!r} held numbers in the first rows, and now holds text such as "
             f"{_series(value).iloc[0]!r}. Convert it to numbers."
         )
-    parts = [np.asarray(part, dtype=np.float64) for part in _parts(value)]
+    parts = [value.to_numpy()] if type(value) is pd.Series else _parts(value)
+    parts = [np.asarray(part, dtype=np.float64) for part in parts]
     array = parts[0][None] if len(parts) == 1 else np.array(parts)
-    if np.fmax.reduce(array, None) > LARGEST or np.fmin.reduce(array, None) < -LARGEST:
+    if not _tame(array) and (np.abs(array) > LARGEST).any():
         raise SaibError(
             f"{name!r} holds {array[np.abs(array) > LARGEST][0]:g}, and values must be finite and "
             f"below {LARGEST:g} in size. Mend those rows, or set them to NaN to drop them."
@@ -435,9 +452,13 @@ def _found(series: pd.Series) -> list[Any]:
     return _plain(series.astype("category").cat.categories)
 
 
+def _binary(series: pd.Series) -> bool:
+    return series.dtype in (float, bool) and bool(((series == 0) | (series == 1)).all())
+
+
 def _labels(name: str, series: pd.Series, declared: list[Any] | None) -> list[Any]:
     """The two values of a logistic outcome. The second counts as 1."""
-    labels = declared or _found(series)
+    labels = declared or ([] if _binary(series) else _found(series))
     if not declared and set(labels) <= {0, 1}:
         return [False, True] if series.dtype == bool else [0, 1]
     if len(labels) != 2:

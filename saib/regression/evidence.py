@@ -45,7 +45,7 @@ def assess(model: OnePass, names: pd.Index, shuffled: bool) -> tuple[Summary, li
     singles = np.argsort(shares.max(axis=1))[-SINGLES:]
     others = errors.copy()
     others[singles] = 0.0
-    bulk = reach @ pilot.power(model.outer + pilot.gram(x, others), 0.5)
+    bulk = reach @ pilot.power(model.outer + pilot.gram(model.kept, others), 0.5)
     padding = np.zeros((model.dim, SINGLES - len(singles)))
     sandwich = np.sqrt(n) * np.hstack([bulk, padding, moves[singles].T * errors[singles]])
     summary = replace(_path(model, slopes, n * reach), sandwich=sandwich)

@@ -66,6 +66,8 @@ class Terms:
             self.outcome = left[0].factors[0]
             every = dict.fromkeys(factor for term in self.right for factor in term.factors)
             self.factors = [f for f in every if f.eval_method is not Factor.EvalMethod.LITERAL]
+            if self.outcome in every:
+                raise SyntaxError("the outcome stands on both sides")
             self.names = {factor: _names(factor) for factor in [self.outcome, *self.factors]}
         except (FormulaicError, SyntaxError) as error:
             raise SaibError(

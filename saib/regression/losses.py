@@ -12,7 +12,7 @@ from numba.extending import register_jitable
 from scipy import special
 
 from saib.base import checks
-from saib.base.checks import Array
+from saib.base.checks import Array, Indices
 from saib.base.errors import SaibError
 from saib.base.jit import OPTIONS, kernel
 
@@ -102,7 +102,7 @@ def _derivatives(u: Array, rows: Array, params: Params) -> Array:
 
 
 def gradient_step(state: Array, row: Array, step: float, params: Params) -> None:
-    """The engine's rule. `state` is θ, and then the slope and the curvature that it last met."""
+    """The engine's rule. `state` is θ, and then the last row's u, slope and curvature."""
     dim = len(row) - 2
     u = length = 0.0
     for i in range(dim):
@@ -117,14 +117,18 @@ def gradient_step(state: Array, row: Array, step: float, params: Params) -> None
     move = step * slope / max(1.0, step * length * stiffness)
     for i in range(dim):
         state[i] -= move * row[i]
-    state[dim], state[dim + 1] = slope, curvature
+    state[dim], state[dim + 1], state[dim + 2] = u, slope, curvature
 
 
-def plain_step(theta: Array, row: Array, step: float, params: Params) -> None:
-    """The same rule with no weight and no safeguard, on a row (x, y)."""
+def plain_step(
+    theta: Array, row: Array, step: float, params: tuple[Params, Array, Indices]
+) -> None:
+    """The rule with no weight and no safeguard. A cursor finds y, so that x need not be copied."""
+    loss, y, cursor = params
     u = 0.0
     for i in range(len(theta)):
         u += theta[i] * row[i]
-    move = step * _row(u, row[len(theta)], params, False)[0]
+    move = step * _row(u, y[cursor[0]], loss, False)[0]
+    cursor[0] += 1
     for i in range(len(theta)):
         theta[i] -= move * row[i]

@@ -1,16 +1,17 @@
 """One pass of averaged SGD over rows (x, y, weight), with no tuning.
 
 1. The first rows are a pilot. Its fit is the start, and its Hessian whitens the later rows.
-2. Two chains, with steps η and 2η, run over those rows and are extrapolated.
-3. A block of rows leaves its average iterate θ̄, its summed gradient G and its summed Hessian H.
-   They stand for its loss as the quadratic with gradient G + H(θ − θ̄). Over a long run the G
-   cancel, and the minimiser is the average of the iterates; over a short one they correct it for
-   the rows that the chains have not yet absorbed.
+2. Two chains, with steps η and 2η, run over those rows and are extrapolated. The quantile loss is
+   not smooth, so extrapolation would only add noise, and it has one chain.
+3. With g and H a row's gradient and Hessian at the iterate θ_t that met it, the row is remembered
+   as the quadratic with gradient g + H(θ − θ_t). The sum of these is least at
+   (ΣH)⁻¹ Σ(Hθ_t − g): the average of the iterates, weighted by curvature, and corrected for the
+   gradient that the chain has not yet worked off. The correction lets the steps be small.
 4. A row that is too unusual for a gradient step (a rare level, an outlier) is kept with the pilot.
 5. The estimate minimises the kept rows' loss plus the quadratics. Whenever the rows double, the
    chains restart from it and the whitening is renewed.
 
-Everything happens at multiples of `BLOCK` rows, so the caller's chunks cannot change the answer.
+Everything happens at fixed counts of rows, so the caller's chunks cannot change the answer.
 """
 
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ from saib.base import checks
 from saib.base.checks import Array, Indices
 from saib.base.errors import SaibError
 from saib.base.jit import kernel
-from saib.engine.loop import Chains, compiled
+from saib.engine.loop import Chains, chunk_rows, compiled
 from saib.engine.steps import Decay
 from saib.inference import extrapolation
 from saib.inference.tracker import Tracker
@@ -33,11 +34,9 @@ from saib.regression.losses import Loss, gradient_step
 BLOCK = 4096
 GROUP = 32
 """Rows are averaged in groups of this many before they are tracked."""
-_MULTIPLES = np.array([1.0, 2.0])  # of the step
-_WEIGHTS = extrapolation.weights(_MULTIPLES)
-_POWER = 0.75
+_STEP, _POWER = 0.4, 0.75  # at row t the step is 0.4 (t/d)^−0.75 / d
 _ROWS_PER_TERM, _INFORMATION_PER_TERM = 40, 10  # that the pilot grows to
-_GAIN = 0.15  # keep a row whose own residual one step would shrink by more than this share
+_LEVERAGE = 0.01  # keep a row that has had fewer than a hundred like it, in effect
 _INFLUENCE = 0.25  # or that moves the estimate by more than the root of this, in standard errors
 
 
@@ -71,7 +70,8 @@ class OnePass:
     curvature: float = 0.0  # a typical row's, for unit weight
     dispersion: float = 0.0  # a typical squared slope over a typical curvature
     root: Array = field(default_factory=lambda: np.empty(0))  # the chains run on θ = root @ φ
-    states: Array = field(default_factory=lambda: np.empty(0))  # their φ, slope and curvature
+    back: Array = field(default_factory=lambda: np.empty(0))  # its inverse
+    states: Array = field(default_factory=lambda: np.empty(0))  # as `gradient_step` has them
 
     @classmethod
     def begin(cls, loss: Loss, rows: Array, last: bool = False) -> Self | None:
@@ -83,7 +83,7 @@ class OnePass:
         kept = _transformed(rows, basis)
         loss, ridge, theta = pilot.begin(loss, kept)
         tracker = Tracker(2 * dim + 1)
-        means = _group_means(kept)[:, :-1]
+        means = _group_means(kept, np.zeros(n))[1, :, :-1]
         tracker.update(np.column_stack([np.zeros((len(means), dim)), means]))
         sums = np.zeros((dim, dim))
         places = np.arange(n, dtype=np.int64)
@@ -96,6 +96,11 @@ class OnePass:
     @property
     def dim(self) -> int:
         return len(self.basis)
+
+    @property
+    def block(self) -> int:
+        """The length of the next block. Later ones are longer, if they still fit in the cache."""
+        return BLOCK * max(min(self.seen // (8 * BLOCK), chunk_rows(self.dim) // BLOCK), 1)
 
     def solve(self, tolerance: float) -> Array:
         """Move `centre` to the estimate, and return the Hessian of all rows."""
@@ -113,52 +118,51 @@ class OnePass:
         """Take a block, or the shorter one that ends the stream."""
         if self.seen >= 2 * self.restarted or len(self.kept) >= self.due:
             self._restart()
-        dim, loss = self.dim, self.loss
+        dim, loss, multiples = self.dim, self.loss, _multiples(self.loss)
         if loss.name == "quantile":
             loss = replace(loss, width=loss.width * (self.pilot_rows / self.seen) ** (1 / 3))
         samples = _transformed(rows, self.basis @ self.root)
-        z, back = samples[:, :-2], np.linalg.inv(self.root)
-        moments = _group_means(samples)
-        start = back @ self.centre
-        step = Decay(dim ** (_POWER - 1), _POWER)
-        self._set_aside(rows, samples, start, step.sizes(self.seen, 1)[0])
+        fitted, lengths = _measured(samples, self.back @ self.centre)
+        self._set_aside(rows, samples, fitted, lengths / self.restarted)
 
-        steps = [step.times(multiple) for multiple in _MULTIPLES]
+        step = _STEP / dim * (dim / (self.seen + len(rows) / 2)) ** _POWER
+        steps = [Decay.of(multiple * step) for multiple in multiples]
         chains = Chains(compiled(gradient_step), loss.params, steps, self.states[0], np.inf)
-        chains.thetas, chains.done = self.states, self.seen
-        path = chains.advance(samples)
-        iterates, gradients = _extrapolated(path, samples, start, _WEIGHTS)
-        hessian = pilot.gram(z, np.sqrt(path[0, :, -1]))
-        pulls = iterates @ hessian / len(rows) - gradients
-        tracked = [pulls @ back - self.shift, moments[:, :dim] @ back, moments[:, dim]]
-        self.tracker.update(np.column_stack(tracked))
-        self.hessian += back @ hessian @ back
-        self.outer += back @ pilot.gram(z, path[0, :, -2]) @ back
+        chains.thetas = self.states
+        met = chains.advance(samples, dim + np.arange(3))
+        pulls, roots = _combined(met, fitted, extrapolation.weights(multiples), loss.linked)
+
+        pull, moments = _group_means(samples, pulls)
+        tracked = [pull[:, :dim] @ self.back - self.shift, moments[:, :dim] @ self.back]
+        self.tracker.update(np.column_stack([*tracked, moments[:, dim]]))
+        self.hessian += self.back @ pilot.gram(samples, roots) @ self.back
+        self.outer += self.back @ pilot.gram(samples, met[0, :, 1].copy()) @ self.back
         self.seen += len(rows)
 
     def _restart(self) -> None:
-        hessian = self.solve(tolerance=1.0)
-        slopes, curvatures = self.loss.derivatives(self.kept[:, :-2] @ self.centre, self.kept)
-        first = slice(self.pilot_rows)
-        total = curvatures[first].sum() + self.ridge
-        self.curvature = total / self.kept[first, -1].sum()
-        self.dispersion = slopes[first] @ slopes[first] / total
+        hessian = self.solve(tolerance=3.0)
+        first = self.kept[: self.pilot_rows]
+        slopes, curvatures = self.loss.derivatives(first[:, :-2] @ self.centre, first)
+        total = curvatures.sum() + self.ridge
+        self.curvature, self.dispersion = total / first[:, -1].sum(), slopes @ slopes / total
         self.root = pilot.power(hessian / self.seen, -0.5)
-        start = np.append(np.linalg.solve(self.root, self.centre), [0.0, 0.0])
-        self.states = np.tile(start, (len(_MULTIPLES), 1))
+        self.back = np.linalg.inv(self.root)
+        start = np.append(self.back @ self.centre, np.zeros(3))
+        self.states = np.tile(start, (len(_multiples(self.loss)), 1))
         self.restarted, self.due = self.seen, len(self.kept) * 5 // 4
 
-    def _set_aside(self, rows: Array, samples: Array, start: Array, step: float) -> None:
+    def _set_aside(self, rows: Array, samples: Array, fitted: Array, lengths: Array) -> None:
         """Keep the unusual rows, and hide them from the chains by a weight of zero."""
-        z = samples[:, :-2]
-        lengths = np.einsum("ij,ij->i", z, z)
-        slopes, curvatures = self.loss.derivatives(z @ start, samples)
-        typical = self.curvature * samples[:, -1]
-        gains = step * lengths * (np.maximum(curvatures, typical) if self.loss.linked else typical)
-        decisive = slopes**2 * lengths > _INFLUENCE * self.dispersion * self.seen
-        unusual = np.flatnonzero((gains > _GAIN) | decisive)
+        slopes, curvatures = self.loss.derivatives(fitted, samples)
+        typical, limit = self.curvature * samples[:, -1], _LEVERAGE
+        if self.loss.linked:  # rare events tell less for each row
+            typical = np.maximum(curvatures, typical)
+            limit *= min(1, 5 * self.curvature / (self.dispersion + self.ridge))
+        leverages = lengths * typical
+        decisive = slopes**2 * lengths > _INFLUENCE * self.dispersion
+        unusual = np.flatnonzero(decisive | (leverages > max(limit, 6 * self.dim / self.restarted)))
         chosen, left = np.split(unusual, [max(capacity(self.dim) - len(self.kept), 0)])
-        self.overflow += int((gains[left] > 1).sum())
+        self.overflow += int((leverages[left] > 1).sum())
         if len(chosen):
             self.kept = np.concatenate([self.kept, _transformed(rows[chosen], self.basis)])
             self.places = np.concatenate([self.places, self.seen + chosen])
@@ -175,9 +179,9 @@ class OnePass:
         """The inverse of `to_arrays`. The kernels trust the shapes, so they are checked here."""
         kept, square = len(arrays["kept"]), (dim, dim)
         shapes: dict[str, Any] = {"kept": (kept, dim + 2), "places": (kept,)}
-        shapes |= dict.fromkeys(["basis", "hessian", "outer", "root"], square)
+        shapes |= dict.fromkeys(["basis", "hessian", "outer", "root", "back"], square)
         shapes |= dict.fromkeys(["anchor", "centre", "shift"], (dim,))
-        shapes["states"] = (len(_MULTIPLES), dim + 2)
+        shapes["states"] = (len(_multiples(loss)), dim + 3)
         state: dict[str, Any] = {
             "loss": replace(loss, width=checks.number(arrays["width"], "The saved width")),
             "tracker": Tracker.from_arrays(arrays),
@@ -191,6 +195,10 @@ class OnePass:
         if (model.tracker.dim, model.tracker.nobs * GROUP) != (2 * dim + 1, model.seen):
             raise SaibError("The saved state is damaged: its counts of rows disagree.")
         return model
+
+
+def _multiples(loss: Loss) -> Array:
+    return np.array([1.0] if loss.name == "quantile" else [1.0, 2.0])
 
 
 def _enough(loss: Loss, rows: Array) -> bool:
@@ -212,25 +220,39 @@ def _transformed(rows: Array, matrix: Array) -> Array:
 
 
 @kernel
-def _group_means(rows: Array) -> Array:
-    """A short last group counts as padded with zeros."""
-    means = np.zeros((-(-len(rows) // GROUP), rows.shape[1]))
+def _measured(rows: Array, theta: Array) -> Array:
+    """Each row's x'θ and x'x."""
+    result = np.empty((2, len(rows)))
     for t in range(len(rows)):
-        for i in range(rows.shape[1]):
-            means[t // GROUP, i] += rows[t, i] / GROUP
-    return means
+        fitted = length = 0.0
+        for i in range(len(theta)):
+            fitted += rows[t, i] * theta[i]
+            length += rows[t, i] * rows[t, i]
+        result[0, t], result[1, t] = fitted, length
+    return result
 
 
 @kernel
-def _extrapolated(path: Array, samples: Array, start: Array, weights: Array) -> Array:
-    """Group means of the two chains' combined iterate, less `start`, and of their gradient."""
-    dim = len(start)
-    means = np.zeros((2, -(-len(samples) // GROUP), dim))
-    small, large = weights[0] / GROUP, weights[1] / GROUP
-    for t in range(len(samples)):
-        iterate, gradient = means[0, t // GROUP], means[1, t // GROUP]
-        slope = small * path[0, t, dim] + large * path[1, t, dim]
-        for i in range(dim):
-            iterate[i] += small * (path[0, t, i] - start[i]) + large * (path[1, t, i] - start[i])
-            gradient[i] += slope * samples[t, i]
+def _combined(met: Array, fitted: Array, weights: Array, smooth: bool) -> Array:
+    """From each chain's u, slope and curvature: the row's −slope at `fitted`, and √curvature."""
+    result = np.empty((2, len(fitted)))
+    for t in range(len(fitted)):
+        pull = curvature = 0.0
+        for c in range(len(weights)):
+            pull += weights[c] * (met[c, t, 2] * (met[c, t, 0] - fitted[t]) - met[c, t, 1])
+            curvature += weights[c] * met[c, t, 2]
+        result[0, t], result[1, t] = pull, np.sqrt(max(curvature, 0.0) if smooth else met[0, t, 2])
+    return result
+
+
+@kernel
+def _group_means(rows: Array, factors: Array) -> Array:
+    """The means of the rows times `factors`, and of the rows. A short group is padded with 0."""
+    means = np.zeros((2, -(-len(rows) // GROUP), rows.shape[1]))
+    for t in range(len(rows)):
+        scaled, plain, row = means[0, t // GROUP], means[1, t // GROUP], rows[t]
+        factor = factors[t] / GROUP
+        for i in range(len(row)):
+            scaled[i] += factor * row[i]
+            plain[i] += row[i] * (1 / GROUP)
     return means

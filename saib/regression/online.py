@@ -10,7 +10,7 @@ import pandas as pd
 from tqdm import tqdm
 
 from saib.base import checks, storage
-from saib.base.checks import Array, Indices
+from saib.base.checks import Array
 from saib.base.errors import SaibError
 from saib.engine import seeds
 from saib.inference import methods
@@ -190,16 +190,16 @@ class OnlineRegression:
         """A few rows, by which a loaded model can tell that its formula means the same."""
         return frozen.rows(frozen.read(self._head), slice(None, None, 16))
 
-    def _take(self, table: Table, order: Indices | None = None) -> None:
+    def _take(self, table: Table) -> None:
         assert self._design is not None
         self._dropped += table.missing
-        n, first = len(table.y), 0
-        while first < n:
-            last = min(first + BLOCK - self.nobs % BLOCK, n)
-            chosen = slice(first, last) if order is None else order[first:last]
-            self._pending.append(self._design.rows(table, chosen))
-            first = last
-            if self.nobs % BLOCK == 0:
+        first = 0
+        while first < len(table.y):
+            block = self._pass.block if self._pass else BLOCK
+            room = block - sum(map(len, self._pending)) % block
+            self._pending.append(self._design.rows(table, slice(first, first + room)))
+            first += room
+            if first <= len(table.y):
                 self._flush()
             elif len(self._pending) > 64:
                 self._pending = [np.vstack(self._pending)]
@@ -276,7 +276,7 @@ def fit(
         model._design = model._new_design(model._parse(frame))
         model._design.whole = True
         table = model._design.read(frame)
-        model._take(table, rng.permutation(len(table.y)))
+        model._take(table.shuffled(rng))
         return model._finish(resolved, shuffled=True)
     if not isinstance(data, Iterable) or isinstance(data, str | os.PathLike | np.ndarray):
         raise SaibError(

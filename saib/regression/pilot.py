@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from saib.base.checks import Array
+from saib.base.jit import kernel
 from saib.regression.losses import Loss
 
 RIDGE = 1e-6
@@ -26,10 +27,19 @@ class Quadratic(NamedTuple):
         return self.hessian @ (theta - self.centre) - self.pull
 
 
-def gram(x: Array, scales: Array) -> Array:
-    """The sum of scale² · xx' over rows."""
-    scaled = x * scales[:, None]
+def gram(rows: Array, scales: Array) -> Array:
+    """The sum of scale² · xx' over rows (x, y, weight)."""
+    scaled = _scaled(rows, scales)
     return scaled.T @ scaled
+
+
+@kernel
+def _scaled(rows: Array, scales: Array) -> Array:
+    result = np.empty((len(rows), rows.shape[1] - 2))
+    for t in range(len(result)):
+        for i in range(result.shape[1]):
+            result[t, i] = scales[t] * rows[t, i]
+    return result
 
 
 def power(matrix: Array, exponent: float) -> Array:
@@ -65,7 +75,7 @@ def minimise(
     u = x @ theta
     slopes, curvatures = loss.derivatives(u, rows)
     for _ in range(200):
-        hessian = gram(x, np.sqrt(curvatures)) + rest.hessian
+        hessian = gram(rows, np.sqrt(curvatures)) + rest.hessian
         gradient = slopes @ x + rest.gradient(theta)
         step = -power(hessian, -1) @ gradient
         fall, moves = -gradient @ step, x @ step

@@ -36,7 +36,7 @@ def sgd(
     [1.0, 2.0]
     """
     chosen, schedule = Loss.of(loss, quantile, threshold), Decay.of(step)
-    x, outcomes = checks.floats(X, "X"), checks.floats(y, "y")
+    x, outcomes = checks.floats(X, "X"), checks.finite(y, "y")
     if x.ndim != 2 or not x.size or outcomes.shape != (len(x),):
         raise SaibError(
             f"X and y must have shapes (n, d) and (n,), not {x.shape}, {outcomes.shape}."
@@ -47,20 +47,16 @@ def sgd(
         raise SaibError("The logistic loss needs y to be 0 or 1. Recode it.")
     chosen.check(outcomes, "y")
     n, dim = x.shape
-    bound = RUNAWAY * max(1.0, float(np.abs(outcomes).max()))
-    chain = Chains(compiled(plain_step), chosen.params, [schedule], np.zeros(dim), bound)
-    tracker = Tracker(dim, getattr(X, "columns", None))
-    buffer = np.empty((max(chunk_rows(dim) // 2, 1), dim + 1))
-    for first in range(0, n, len(buffer)):
-        rows = buffer[: n - first]
-        rows[:, :-1], rows[:, -1] = (
-            x[first : first + len(rows)],
-            outcomes[first : first + len(rows)],
-        )
+    bound = RUNAWAY * max(1.0, outcomes.max(), -outcomes.min())
+    params = chosen.params, outcomes, np.zeros(1, dtype=np.int64)
+    chain = Chains(compiled(plain_step), params, [schedule], np.zeros(dim), bound)
+    tracker, size = Tracker(dim, getattr(X, "columns", None)), chunk_rows(2 * dim)
+    for first in range(0, n, size):
+        rows = np.ascontiguousarray(x[first : first + size])
         (iterates,) = chain.advance(rows)
-        if chain.diverged[0] or not np.isfinite(rows[:, -1]).all():
+        if chain.diverged[0]:
             if len(bad := np.flatnonzero(~np.isfinite(rows).all(axis=1))):
-                raise SaibError(f"Row {first + bad[0]} of X or y holds NaN or infinity. Drop it.")
+                raise SaibError(f"Row {first + bad[0]} of X holds NaN or infinity. Drop it.")
             raise DivergenceError(
                 f"SGD with step {schedule} diverged by row {chain.diverged[0]:,}. Lower the step, "
                 "rescale the columns, or use saib.fit_arrays, which needs no step."
