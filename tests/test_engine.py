@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import special
+from scipy import special, stats
 
 import saib
 from saib import problems
 from saib.engine import seeds
+from saib.engine.normals import normals, uniform
 
 
 def random_mdp(seed, **settings):
@@ -165,3 +166,20 @@ def test_the_disk_cache_is_used_and_sees_an_edited_rule(tmp_path):
         (tmp_path / "rule.py").write_text(f"def add(theta, z, step, _):\n    theta[0] += {amount}")
         output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env)
         assert output.decode().strip() == expected
+
+
+def test_the_normal_draws_are_normal():
+    draws = normals(seeds.stream(0))(10_000_000)
+    edges = np.r_[-np.inf, np.linspace(-4.4, 4.4, 441), np.inf]  # finer than the layers' tails
+    counts = np.bincount(np.clip((draws + 4.42) // 0.02, 0, 441).astype(int))
+    assert stats.chisquare(counts, np.diff(stats.norm.cdf(edges)) * len(draws)).pvalue > 1e-4
+    assert abs(draws[1:] @ draws[:-1]) < 4 * np.sqrt(len(draws))
+
+
+def test_the_inlined_generator_is_numpys():
+    rng = seeds.stream(0)
+    state = tuple(rng.bit_generator.state["state"]["state"])
+    for expected in rng.random(20):
+        with np.errstate(over="ignore"):
+            value, state = uniform(state)
+        assert value == expected

@@ -70,7 +70,7 @@ def settled(summary: Summary) -> Summary:
 
     A long transient reveals a slow mode, even one that faster noise hides in the spectrum.
     """
-    blocks, transient = summary.full.shape[1], _transient(summary.full)
+    blocks, transient = summary.n // summary.size, _transient(summary.full)
     slowest = max(summary.slowest, (transient - 1) * summary.size / RELAXATIONS_IN_TRANSIENT)
     return replace(summary.cut(min(transient, blocks // 2, blocks - FEWEST)), slowest=slowest)
 
@@ -78,15 +78,16 @@ def settled(summary: Summary) -> Summary:
 def examine(summary: Summary) -> Health:
     """Diagnose the iterates that are averaged."""
     tail = settled(summary)
-    fit = spectrum.fit(tail.full, tail.slowest / tail.size)
+    means, offset = tail.full, tail.offset
+    fit = spectrum.fit(means, tail.slowest / tail.size)
     health = Health(
         *_examine(
-            tail.full,
-            tail.squares[:, : tail.full.shape[1]].copy(),
+            means,
+            tail.squares[:, : means.shape[1]].copy(),
             tail.size,
             summary.n,
-            tail.average,
-            summary.offset - tail.offset,
+            tail.origin + offset,
+            summary.offset - offset,
             *fit,
         )
     )

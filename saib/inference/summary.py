@@ -49,21 +49,21 @@ class Summary:
         rows = np.subtract(path.T, origin[:, None], order="C")
         return cls(len(path), size, origin, *_blocks(rows, size), rows, skipped=skipped)
 
-    @cached_property
+    @property
     def counts(self) -> Array:
         """The number of iterates in each block."""
         return np.minimum(self.n - self.size * np.arange(self.means.shape[1]), self.size) * 1.0
 
-    @cached_property
+    @property
     def offset(self) -> Array:
         """The average less the origin."""
-        return np.einsum("ij,j", self.means, self.counts) / self.n
+        return _average(np.ascontiguousarray(self.means), self.size, self.n)
 
     @property
     def average(self) -> Array:
         return self.origin + self.offset
 
-    @cached_property
+    @property
     def full(self) -> Array:
         """The means of the full blocks."""
         return np.ascontiguousarray(self.means[:, : self.n // self.size])
@@ -154,6 +154,15 @@ def first_wild(values: Array) -> int:
             if not abs(values[i]) <= LARGEST:
                 return i
     return -1
+
+
+@kernel
+def _average(means: Array, size: int, n: int) -> Array:
+    totals = np.zeros(len(means))
+    for i in range(len(means)):
+        for b in range(means.shape[1]):
+            totals[i] += means[i, b] * min(size, n - b * size)
+    return totals / n
 
 
 @kernel

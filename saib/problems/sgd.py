@@ -4,7 +4,8 @@ The rows are x ~ N(0, I) and the solution is β = (1, …, d)/d. A sample is (x,
 is (μ(x'θ) − y)x, where μ is the identity or the logistic function.
 """
 
-from functools import cache, partial
+import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from saib.base import checks
 from saib.base.checks import Array
 from saib.base.jit import OPTIONS, kernel
 from saib.engine.loop import Loop, compiled
+from saib.engine.normals import normals
 from saib.problems.base import Problem, Sampler
 
 
@@ -29,7 +31,13 @@ class Regression(Problem):
         self.solution = checks.finite(default if solution is None else solution, "solution", (dim,))
 
     def sampler(self, rng: np.random.Generator) -> Sampler:
-        return partial(_rows, rng, self.solution, self.logistic)
+        draw = normals(rng)
+
+        def rows(count: int) -> Array:
+            draws = draw(count * (self.dim + 1)).reshape(count, -1)
+            return _respond(draws, self.solution, self.logistic)
+
+        return rows
 
     def loop(self) -> tuple[Loop, Any]:
         return compiled(_gradient_step), self.logistic
@@ -96,16 +104,13 @@ def _gradient_step(theta: Array, sample: Array, step: float, logistic: bool) -> 
 
 
 @kernel
-def _rows(rng: np.random.Generator, beta: Array, logistic: bool, count: int) -> Array:
+def _respond(rows: Array, beta: Array, logistic: bool) -> Array:
+    """Turn the last of each row's normal draws into its response."""
     dim = len(beta)
-    rows = np.empty((count, dim + 1))
-    for t in range(count):
-        signal = 0.0
-        for i in range(dim):
-            rows[t, i] = x = rng.standard_normal()
-            signal += x * beta[i]
-        if logistic:
-            rows[t, dim] = rng.random() * (1.0 + np.exp(-signal)) < 1.0
+    for t in range(len(rows)):
+        signal = _dot(beta, rows[t])
+        if logistic:  # Φ of a normal draw is uniform
+            rows[t, dim] = math.erfc(rows[t, dim] / math.sqrt(2)) * (1 + math.exp(-signal)) < 2
         else:
-            rows[t, dim] = signal + rng.standard_normal()
+            rows[t, dim] += signal
     return rows

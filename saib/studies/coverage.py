@@ -145,7 +145,8 @@ class _Study:
             spread = estimator(summary)
             variance, flags = health.judge(spread)
             half = spread.pivot.quantile(self.alpha) * np.sqrt(variance / summary.n)
-            out[:, k, j, names.index(name)] = summary.average, half, flags
+            cell = out[:, k, j, names.index(name)]
+            cell[0], cell[1], cell[2] = summary.average, half, flags
         out[2, [plan.unstable(step) for step in plan.steps]] = diagnostics.Flag.HEAVY
         return out
 
