@@ -114,7 +114,8 @@ def packed(head: pd.DataFrame) -> tuple[list[Any], dict[str, Any]]:
         if not all(isinstance(level, str | int | float) for level in levels or ()):
             raise SaibError(f"Cannot save the categories of {name!r}: make them text or numbers.")
         columns.append([name, levels, column.dtype == "category"])
-        arrays[f"column{k}"] = np.asarray(column.astype("category").cat.codes if levels else column)
+        values = column if levels is None else column.astype("category").cat.codes
+        arrays[f"column{k}"] = values.to_numpy()
     return columns, arrays
 
 
@@ -145,6 +146,8 @@ def tidy(frame: pd.DataFrame, columns: list[str]) -> dict[str, pd.Series]:
         if name not in frame:
             raise SaibError(f"The table has no column {name!r}, which the model needs.")
         column = frame[name]
+        if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OU":
+            column = column.astype(object)
         if column.dtype not in (np.float64, np.bool_) and column.dtype != "category":
             kind = pd.api.types.infer_dtype(column)
             if kind == "boolean" and not column.hasnans:
@@ -296,19 +299,21 @@ class Design:
 
     def _freeze(self, raw: dict[Factor, Any]) -> None:
         terms, left = self.terms, self.terms.outcome
+        for name in self.declared:
+            if not any(_is_of(factor.expr, name) for factor in raw):
+                raise SaibError(f"levels names {name!r}, which is no factor of the formula.")
         for factor, value in raw.items():
-            names = [factor.expr, *terms.names[factor][-1:]] if _is_categorical(value) else []
-            declared = next((self.declared[n] for n in names if n in self.declared), None)
-            declared = self.declared.get(factor.expr, declared)
+            categorical = _is_categorical(value)
+            declared = next((v for k, v in self.declared.items() if _is_of(factor.expr, k)), None)
             if factor is left and self.loss.name == "logistic":
                 self.levels[left.expr] = _labels(left.expr, _series(value), declared)
-            elif factor is left and (names or len(_numbers(value, left.expr)) != 1):
+            elif factor is left and (categorical or len(_numbers(value, left.expr)) != 1):
                 raise SaibError(
                     f"The {self.loss.name} loss needs one number for each row, and {left.expr!r} "
                     f"holds values such as {_series(_parts(value)[0]).iloc[0]!r}. Convert them "
                     '(look for decimal commas), or for two labels use loss="logistic".'
                 )
-            elif factor is not left and (names or declared):
+            elif factor is not left and (categorical or declared):
                 self.levels[factor.expr] = declared or _levels(factor.expr, value)
         for term in terms.right:
             sizes = [max(len(self.levels.get(factor.expr, ())) - 1, 1) for factor in term.factors]
@@ -387,6 +392,11 @@ class Design:
                     f"is made: levels={{{name!r}: [...]}}."
                 )
         return np.array([*(known[level] for level in _plain(found)), -1], np.int16)[codes]
+
+
+def _is_of(factor: str, name: str) -> bool:
+    """Whether a factor is the one named, as it stands or inside C()."""
+    return factor == name or bool(re.match(rf"C\(`?{re.escape(str(name))}`?[,)]", factor))
 
 
 def _bare(value: Any) -> Any:
@@ -472,6 +482,8 @@ def _labels(name: str, series: pd.Series, declared: list[Any] | None) -> list[An
 def _levels(name: str, value: Any) -> list[Any]:
     """A factor's levels, unless it is more likely a number or an identifier."""
     series = _series(value)
+    if series[:20_000].nunique() > MAX_TERMS:  # enough to refuse on
+        series = series[:20_000]
     levels = _found(series)
     if _bare(value) is value and series.dtype != "category":  # the user has not asked for levels
         numbers = [v for v in levels[:1000] if _NUMBER.fullmatch(str(v))]

@@ -23,7 +23,7 @@ from saib.regression.onepass import GROUP, OnePass
 SINGLES = 256
 """The sandwich's last columns are this many single rows: those of most influence."""
 _FEWEST_ROWS = 15  # in effect, behind a coefficient
-_LARGEST_SHARE = 0.5  # of a coefficient's variance, from one row
+_LARGEST_SHARE = 0.5  # of a coefficient's variance: the square of one row's effect on it
 _FALSE_ALARM = 1e-3  # of the test of order, on a shuffled stream
 _TIES = 0.005  # the chance that two rows have the same outcome
 
@@ -38,7 +38,8 @@ def assess(model: OnePass, names: pd.Index, shuffled: bool) -> tuple[Summary, li
     moves = x @ reach.T
     leverages = curvatures * np.einsum("ij,ij->i", x @ inverse, x)
     # A row's residual understates its error by as much as the row has pulled the fit.
-    errors = slopes / np.sqrt(np.maximum(1 - leverages, 1e-6))
+    slack = np.maximum(1 - leverages, 1e-6)
+    errors = slopes / np.sqrt(slack)
     squares = (moves * errors[:, None]) ** 2
     variance = squares.sum(axis=0) + np.einsum("ij,ij->i", reach @ model.outer, reach)
     shares = squares / np.where(variance > 0, variance, np.inf)
@@ -53,7 +54,9 @@ def assess(model: OnePass, names: pd.Index, shuffled: bool) -> tuple[Summary, li
     nominal = np.einsum("ij,ij->i", reach, model.basis)  # the variance if the model is right
     loose = model.ridge * np.einsum("ij,ij->i", reach, reach) > 1e-3 * nominal
     few = ((moves**2 * curvatures[:, None] / nominal) ** 2).sum(axis=0) > 1 / _FEWEST_ROWS
-    decided = shares.max(axis=0) > _LARGEST_SHARE
+    # Without one row, how far would a coefficient move, and how much would its variance grow?
+    shifted = (shares / slack[:, None]).max(axis=0) > _LARGEST_SHARE
+    decided = shifted | ((moves**2 * (curvatures / slack)[:, None]).max(axis=0) > nominal)
     cautions = [
         Caution(message.format(listing(names[flags])), np.flatnonzero(flags).tolist())
         for flags, message in [
@@ -151,11 +154,12 @@ def _refuse_collinear(model: OnePass, names: pd.Index, allow_empty: bool) -> np.
     sizes = np.linalg.norm(np.linalg.inv(model.basis), axis=0)
     involved = (np.linalg.qr(null * sizes[:, None])[0] ** 2).sum(axis=1)
     empty = involved > 1 - 1e-9
-    tangled = (involved > 1e-9) & ~empty
+    tangled = (involved > 1e-16) & ~empty
     if tangled.any():
         raise SaibError(
             f"The columns {names[tangled].tolist()[:20]} are collinear: one is constant or a "
-            "combination of the others, so their coefficients cannot be told apart. Drop one."
+            "combination of the others, so their coefficients cannot be told apart. Drop one, "
+            "or any declared level that never appears."
         )
     if empty.all() or not allow_empty:
         raise SaibError(f"The columns {names[empty].tolist()[:20]} are 0 in every row. Drop them.")

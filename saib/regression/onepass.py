@@ -90,7 +90,7 @@ class OnePass:
         state = basis, rank, n, float(ridge.hessian[0, 0]), ridge.centre, kept, places, n
         model = cls(loss, *state, theta, sums, sums.copy(), tracker, np.zeros(dim))
         if not last:
-            model._restart()
+            model._restart(tolerance=0.1)
         return model
 
     @property
@@ -117,7 +117,7 @@ class OnePass:
     def absorb(self, rows: Array) -> None:
         """Take a block, or the shorter one that ends the stream."""
         if self.seen >= 2 * self.restarted or len(self.kept) >= self.due:
-            self._restart()
+            self._restart(tolerance=1.0)
         dim, loss, multiples = self.dim, self.loss, _multiples(self.loss)
         if loss.name == "quantile":
             loss = replace(loss, width=loss.width * (self.pilot_rows / self.seen) ** (1 / 3))
@@ -139,8 +139,8 @@ class OnePass:
         self.outer += self.back @ pilot.gram(samples, met[0, :, 1].copy()) @ self.back
         self.seen += len(rows)
 
-    def _restart(self) -> None:
-        hessian = self.solve(tolerance=3.0)
+    def _restart(self, tolerance: float) -> None:
+        hessian = self.solve(tolerance)
         first = self.kept[: self.pilot_rows]
         slopes, curvatures = self.loss.derivatives(first[:, :-2] @ self.centre, first)
         total = curvatures.sum() + self.ridge

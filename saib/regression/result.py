@@ -163,13 +163,15 @@ class RegressionResult(Result):
         return [caution for caution in cautions if caution.coords != []]
 
     def _region(self, matrix: Array) -> joint.Region:
-        if self._estimator is not guarded:
+        if self.method not in ("auto", "plug_in"):
             return super()._region(matrix)
-        # A larger of two variances is no quadratic form: widen the sandwich by the mean excess.
-        region = joint.region(self._summary, methods.plug_in, matrix)
+        # The larger of two variances is no quadratic form: widen the sandwich by the mean excess.
         summary = self._summary.transform(matrix)
-        spread = guarded(summary)
-        excess = np.mean(spread.variance / methods.plug_in(summary).variance)
-        assert isinstance(spread.pivot, Student)
-        pivot = Student(float(np.min(spread.pivot.dof)) + len(matrix) - 1)
-        return joint.Region(region.centre, region.root * np.sqrt(excess), pivot)
+        spread, plain = self._estimator(summary), methods.plug_in(summary).variance
+        assert summary.sandwich is not None and isinstance(spread.pivot, Student)
+        rows = summary.sandwich / np.sqrt(np.where(plain > 0, plain, 1))[:, None]
+        if (rank := np.linalg.matrix_rank(rows, 1e-10)) < len(rows):
+            raise SaibError(f"R has {len(rows)} rows but rank {rank}. Drop the redundant ones.")
+        scale = np.sqrt(plain * np.mean(spread.variance / plain) / summary.n)
+        pivot = Student(float(np.min(spread.pivot.dof)) + len(rows) - 1)
+        return joint.Region(summary.average, (np.linalg.qr(rows.T).R * scale).T, pivot)
