@@ -41,6 +41,7 @@ def flights():
     frame = pd.read_csv(file).dropna(subset="arr_delay")
     frame = frame[["arr_delay", "dep_delay", "distance", "hour", "origin", "air_time"]]
     speed = 60 * frame.distance / frame.air_time
+    frame["origin"] = frame.origin.astype("category")
     return frame.assign(late=1.0 * (frame.arr_delay > 15), log_speed=np.log(speed))
 
 
@@ -61,7 +62,7 @@ def full_fit(x, y, loss, start, threshold=None, level=0.5):
         errors = np.sqrt(np.diag(inverse @ ((x.T * slope**2) @ x) @ inverse))
         step = inverse @ (slope @ x)
         theta -= step
-        if np.abs(step / errors).max() < 1e-3:
+        if np.abs(step / errors).max() < 0.02:
             return theta, errors
     raise RuntimeError("The full fit did not converge.")
 
@@ -138,7 +139,7 @@ def simulated_runs(loss, setting, dim, n, reps):
         if loss == "quantile":  # the errors at the truth spare a linear programme in every run
             errors = powell_errors(x, y - x @ beta, level)
         else:
-            errors = full_fit(x, y, loss, beta, result.threshold)[1]
+            errors = full_fit(x, y, loss, result.params, result.threshold)[1]
         scores.append(score(result, beta, errors))
     return np.array(scores, dtype=float)
 

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
 from test_regression import FORMULA, LOSSES, numbers, streamed, table
@@ -161,10 +162,15 @@ def test_separation_is_flagged(loss, outcome, share):
 
 
 @pytest.mark.parametrize("n", [500, 30_000])
-@pytest.mark.parametrize("outcome", ["I(x > 0.3)", "I(x > 99)"])
-def test_complete_separation_is_flagged(outcome, n):
-    result = quietly(saib.fit, f"{outcome} ~ x + z", table(n=n), "logistic", 0)
+def test_complete_separation_is_flagged(n):
+    result = quietly(saib.fit, "I(x > 0.3) ~ x + z", table(n=n), "logistic", 0)
     assert {"Intercept", "x"} <= set(flagged(result))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_constant_outcome_is_flagged(loss):
+    result = quietly(saib.fit, "y ~ x", table(n=70_000).assign(y=1), loss, 0)
+    assert flagged(result) == ["Intercept", "x"]
 
 
 @pytest.mark.parametrize("labels", [(False, True), ("no", "yes"), (-1, 1), (1, 2)])
@@ -248,12 +254,14 @@ def test_one_huge_row_is_flagged(loss, columns, at):
 
 
 @pytest.mark.parametrize("at", [100, 20_000])
-@pytest.mark.parametrize("loss, column", [("huber", "y"), ("quantile", "y"), ("logistic", "x")])
-def test_one_huge_row_that_decides_nothing(loss, column, at):
+@pytest.mark.parametrize(
+    "loss, column, value", [("huber", "y", 1e12), ("quantile", "y", 1e12), ("logistic", "x", 1e3)]
+)
+def test_one_huge_row_that_decides_nothing(loss, column, value, at):
     frame = table(loss)
     frame.loc[at, "y"] = 1.0
     base = streamed(frame, 30_000, loss=loss).result()
-    frame.loc[at, column] = 1000.0
+    frame.loc[at, column] = value
     result = streamed(frame, 30_000, loss=loss).result()
     assert ((result.params - base.params) / base.bse).abs().max() < 0.5
 
@@ -277,6 +285,14 @@ def test_column_types_and_the_index_do_not_matter():
     ]
     for other in kinds:
         np.testing.assert_allclose(numbers(saib.fit(formula, other, seed=0)), expected)
+
+
+def test_a_flag_that_is_missing_in_some_chunks():
+    frame = table(n=6000)
+    flag = pd.Series(frame.x > 0, dtype=object).mask(frame.index % 2500 == 1500)
+    batches = pa.Table.from_pandas(frame.assign(flag=flag)).to_batches(1000)
+    expected = saib.fit("y ~ I(x <= 0)", [frame[flag.notna()]])
+    np.testing.assert_allclose(numbers(saib.fit("y ~ I(~flag)", batches)), numbers(expected))
 
 
 def test_the_callers_frame_may_change_afterwards():
@@ -309,3 +325,9 @@ def test_ties_are_warned_of(floor):
     with pytest.warns(saib.SaibWarning, match="ties"):
         result = saib.fit("y ~ g", frame.assign(y=frame.y.round().clip(floor)), "quantile", 0)
     assert np.abs(result.params).max() < 1.5
+
+
+def test_a_collapsed_huber_threshold_is_warned_of():
+    frame = table()
+    with pytest.warns(saib.SaibWarning, match="threshold="):
+        saib.fit("y ~ x", frame.assign(y=frame.y.clip(1)), "huber", 0)

@@ -150,8 +150,8 @@ def tidy(frame: pd.DataFrame, columns: list[str]) -> dict[str, pd.Series]:
             column = column.astype(object)
         if column.dtype not in (np.float64, np.bool_) and column.dtype != "category":
             kind = pd.api.types.infer_dtype(column)
-            if kind == "boolean" and not column.hasnans:
-                column = column.astype(bool)
+            if kind == "boolean":
+                column = column.astype("boolean" if column.hasnans else bool)
             elif kind in _NUMERIC or column.isna().all():  # small integers would wrap around
                 column = pd.Series(column.to_numpy(np.float64, na_value=np.nan), copy=False)
             elif kind != "string":
@@ -219,11 +219,10 @@ class Design:
         if not skip.any():
             return columns, None, missing
         places = np.flatnonzero(~skip)
-        return (
-            {k: v.take(places).reset_index(drop=True) for k, v in columns.items()},
-            places,
-            missing,
+        kept = pd.DataFrame(
+            {name: column.array[places] for name, column in columns.items()}, copy=False
         )
+        return tidy(kept, list(columns)), places, missing
 
     def read(self, frame: pd.DataFrame, outcome: bool = True) -> Table:
         """Evaluate and check a frame. Rows that miss a value, or weigh nothing, are left out."""

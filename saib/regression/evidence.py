@@ -108,14 +108,21 @@ def _doubts(model: OnePass, summary: Summary, shuffled: bool) -> Iterator[Cautio
             "there was no room to keep them. Shuffle the rows, merge rare levels, or transform "
             "heavy-tailed columns."
         )
-    if model.loss.name == "quantile":
-        counts = np.unique(model.kept[: model.pilot_rows, -2], return_counts=True)[1]
-        if counts @ (counts - 1.0) > _TIES * model.pilot_rows**2:
-            yield Caution(
-                "The outcome has many ties. An exact quantile fit may then stick to tied values, "
-                "where this one passes between them, and its intervals may miss by a fraction of "
-                "the gap. Add uniform noise as wide as the gap, to ask for a smooth quantile."
-            )
+    y, loss = model.kept[: model.pilot_rows, -2], model.loss
+    shares = np.unique(y, return_counts=True)[1] / len(y)
+    if np.ptp(model.kept[:, -2]) == 0:  # a row that differed would have been kept
+        yield Caution("The outcome is the same in every row, which tells nothing of error.")
+    elif loss.name == "quantile" and shares @ shares - 1 / len(y) > _TIES:
+        yield Caution(
+            "The outcome has many ties. An exact quantile fit may then stick to tied values, "
+            "where this one passes between them, and its intervals may miss by a fraction of "
+            "the gap. Add uniform noise as wide as the gap, to ask for a smooth quantile."
+        )
+    elif loss.name == "huber" and shares.max() > 0.5 and loss.width < y.std() / 10:
+        yield Caution(
+            "Most outcomes are ties and Huber's threshold is tiny, so the fit says little of the "
+            "others. Give a larger threshold=."
+        )
 
 
 def _ordered(model: OnePass, summary: Summary) -> bool:
@@ -134,8 +141,10 @@ def _ordered(model: OnePass, summary: Summary) -> bool:
     for k, (values, variance) in enumerate(series):
         # The intercept is constant, but for rounding in its whitened copy.
         powers = spectrum.periodogram(values, 64) / (variance[:, None] + k * 1e-12 + 1e-300)
-        for count in (1, 8, 64):
-            if (powers[:, :count].sum(axis=1) > special.chdtri(count, chance)).any():
+        for count in (1, 8, 64):  # one outlier at either end can double them all
+            if powers[:, :count].sum(axis=1).max() > max(
+                special.chdtri(count, chance), 2.2 * count
+            ):
                 return True
     return False
 

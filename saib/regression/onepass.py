@@ -2,7 +2,7 @@
 
 1. The first rows are a pilot. Its fit is the start, and its Hessian whitens the later rows.
 2. Two chains, with steps η and 2η, run over those rows and are extrapolated. The quantile loss is
-   not smooth, so extrapolation would only add noise, and it has one chain.
+   not smooth, so extrapolation would only add noise, and it has one chain of step η/2.
 3. With g and H a row's gradient and Hessian at the iterate θ_t that met it, the row is remembered
    as the quadratic with gradient g + H(θ − θ_t). The sum of these is least at
    (ΣH)⁻¹ Σ(Hθ_t − g): the average of the iterates, weighted by curvature, and corrected for the
@@ -198,7 +198,7 @@ class OnePass:
 
 
 def _multiples(loss: Loss) -> Array:
-    return np.array([1.0] if loss.name == "quantile" else [1.0, 2.0])
+    return np.array([0.5] if loss.name == "quantile" else [1.0, 2.0])
 
 
 def _enough(loss: Loss, rows: Array) -> bool:

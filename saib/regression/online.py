@@ -281,7 +281,7 @@ def fit(
     if not isinstance(data, Iterable) or isinstance(data, str | os.PathLike | np.ndarray):
         raise SaibError(
             f"data must be a table or an iterable of tables, not {type(data).__name__}. Read a "
-            "file with pandas or DuckDB first. For arrays use saib.fit_arrays."
+            "file with pandas, or with DuckDB's to_arrow_reader(). For arrays use saib.fit_arrays."
         )
     # Leaving `disable` unset lets TQDM_DISABLE=1 silence the bar.
     quiet = {} if progress else {"disable": True}

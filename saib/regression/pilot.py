@@ -99,10 +99,11 @@ def begin(loss: Loss, rows: Array) -> tuple[Loss, Quadratic, Array]:
         mean = mean if loss.name == "poisson" else min(mean, 1 - 1 / len(y))
         link = np.log(mean) if loss.name == "poisson" else special.logit(mean)
         theta = link * x.mean(axis=0)
-        curvature = mean if loss.name == "poisson" else mean * (1 - mean)
+        curvature = mean if loss.name == "poisson" else 0.25
     else:
-        theta = y @ x / len(y)
-        theta += (y - x @ theta) @ x / len(y)  # the columns are orthonormal only up to rounding
+        tamed = y if loss.name == "squared" else np.clip(y, *np.quantile(y, [0.01, 0.99]))
+        theta = tamed @ x / len(y)
+        theta += (tamed - x @ theta) @ x / len(y)  # the columns are orthonormal only up to rounding
 
     def ridge() -> Quadratic:
         return Quadratic(RIDGE * curvature * weights.mean() * np.eye(len(theta)), theta)
@@ -128,12 +129,6 @@ def _width(loss: Loss, rows: Array, residuals: Array) -> float:
         levels = level + min(share, 0.8 * level, 0.8 * (1 - level)) * np.array([-1, 1])
         width = np.ptp(np.quantile(residuals, levels, weights=weights, method="inverted_cdf")) / 2
     # Ties, or a perfect fit, would make it zero.
-    return float(
-        max(
-            width,
-            1e-3 * np.median(np.abs(y - np.median(y))) * (width == 0),
-            1e-6 * np.abs(residuals).mean(),
-            1e-12 * np.abs(y).mean(),
-        )
-        or 1.0
-    )
+    spread = np.subtract(*np.quantile(y, [0.75, 0.25])) or y.std()
+    floor = max(1e-6 * np.median(np.abs(residuals)), 1e-12 * np.median(np.abs(y)))
+    return float(max(width or 1e-3 * spread, floor) or 1.0)
