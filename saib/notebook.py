@@ -1,7 +1,8 @@
-"""What every notebook does first: check papermill's parameters, and set the suite's look."""
+"""A notebook's side of papermill: take its parameters, set the look, and hand over a table."""
 
 import ast
 import difflib
+import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -28,6 +29,20 @@ def setup(namespace: dict[str, Any]) -> None:
     # nbval compares the text of a table, and would not see rows that pandas hides.
     pd.set_option("display.max_rows", 200, "display.max_columns", 50, "display.width", 200)
     warnings.formatwarning = _without_location
+
+
+def record(table: pd.DataFrame) -> None:
+    """Show a flat table, and keep its rows in the executed notebook for a sweep to gather."""
+    from IPython.display import display
+
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    display(table.round(4), metadata={"saib": json.loads(json.dumps(rows, default=str))})
+
+
+def recorded(executed: Any) -> list[dict[str, Any]]:
+    """The rows that `record` kept in a notebook."""
+    outputs = [output for cell in executed.cells for output in cell.get("outputs", [])]
+    return [dict(row) for out in outputs for row in out.get("metadata", {}).get("saib", [])]
 
 
 def defaults(source: str) -> dict[str, Any]:
@@ -59,6 +74,8 @@ def _like(default: Any, value: Any, name: str) -> Any:
             value = [item.strip(" '\"") for item in value.strip("[]() ").split(",") if item.strip()]
         items = checks.several(value)
         return [_like(min(default), item, name) for item in items] if default else items
+    if isinstance(default, str) and isinstance(value, list | dict):
+        raise SaibError(f"{name} must be one piece of text, not {value!r}.")
     return str(value) if isinstance(default, str) else value
 
 

@@ -52,13 +52,24 @@ def coverage(
     ax: Axes | None = None,
 ) -> Axes:
     """Coverage against the column `x` of a study's table, with bars of two standard errors."""
-    ax = ax or plt.subplots()[1]
-    for label, rows in table.groupby(by, sort=False):
-        look: dict[str, Any] = {"marker": "o", "color": COLOURS.get(label), "label": literal(label)}
-        ax.errorbar(rows[x], rows["coverage"], 2 * rows["coverage_se"], **look)
+    ax = measured(table, x, "coverage", by, ax)
     ax.axhline(nominal, **EXACT)
-    ax.set(xlabel=x, ylabel="coverage")
-    ax.legend(title=None if by == "method" else by)
+    return ax
+
+
+def measured(
+    table: pd.DataFrame, x: str, y: str, by: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Column `y` against `x`, with bars of two standard errors if there is a column `<y>_se`."""
+    ax = ax or plt.subplots()[1]
+    for label, rows in table.groupby(by, sort=False) if by else [(None, table)]:
+        errors = 2 * rows[f"{y}_se"] if f"{y}_se" in rows else None
+        look: dict[str, Any] = {"color": COLOURS.get(str(label)), "label": literal(label)}
+        look["fmt"] = "o-" if rows[x].is_unique else "o"
+        ax.errorbar(rows[x], rows[y], errors, **look)
+    ax.set(xlabel=literal(x), ylabel=literal(y))
+    if by:
+        ax.legend(title=None if by == "method" else literal(by))
     return ax
 
 

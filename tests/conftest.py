@@ -17,3 +17,13 @@ def ar1():
         return signal.lfilter([1], [1, -rho], noise, axis=0)
 
     return make
+
+
+@pytest.fixture
+def cluster():
+    """A client of two Dask worker processes on this machine."""
+    from distributed import Client
+
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with Client(n_workers=2, processes=True, **settings) as client:
+        yield client

@@ -82,8 +82,9 @@ def examine(summary: Summary) -> Health:
     fit = spectrum.fit(means, tail.slowest / tail.size)
     health = Health(
         *_examine(
-            means,
-            tail.squares[:, : means.shape[1]].copy(),
+            summary.full,
+            summary.squares[:, : summary.n // summary.size].copy(),
+            means.shape[1],
             tail.size,
             summary.n,
             tail.origin + offset,
@@ -152,6 +153,7 @@ def _transient(means: Array) -> int:
 def _examine(
     means: Array,
     squares: Array,
+    blocks: int,
     size: int,
     n: int,
     average: Array,
@@ -161,13 +163,13 @@ def _examine(
     corner: Array,
     trend: Array,
 ) -> tuple[Array, Array, Indices]:
-    """`means` and `squares` are the settled blocks, and `shift` is what the others add to θ̄."""
-    dim, blocks = means.shape
-    kept, quarter = blocks * size, blocks // 4
+    """The last `blocks` are the settled ones, and `shift` is what the others add to θ̄."""
+    dim, kept, quarter = len(means), blocks * size, means.shape[1] // 4
+    second = slice(quarter, 2 * quarter)
     relaxation, effective = np.full(dim, np.nan), np.full(dim, np.nan)
     flags = np.zeros(dim, np.int64)
     for i in range(dim):
-        row, within = means[i], squares[i]
+        row, within = means[i, -blocks:], squares[i, -blocks:]
         stationary = _variance(row, within, size)
         if stationary <= (4e-16 * average[i]) ** 2:  # nothing but rounding
             flags[i] = _CONSTANT
@@ -178,7 +180,7 @@ def _examine(
         if corner[i] < min(blocks, spectrum.WIDEST) / 2:  # the blocks resolve the slowest mode
             relaxation[i] = max(relaxation[i], kept / (np.pi * corner[i]))
 
-        early = _variance(row[quarter : 2 * quarter], within[quarter : 2 * quarter], size)
+        early = _variance(means[i, second], squares[i, second], size)
         late = _variance(row[-quarter:], within[-quarter:], size)
         if trend[i] > TREND or late > GROWTH * early or early > GROWTH**2 * late:
             flags[i] |= _DRIFT

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -17,12 +17,31 @@ from saib.studies import runs
 T = TypeVar("T")
 
 _BATCH_WORK = 4_000_000  # coordinate updates: some tens of milliseconds
-_AHEAD = 64  # batches in flight, at least
+_IN_FLIGHT = 64  # batches, unless the workers need more
 
 
 def cores() -> int:
     """The cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def executor_for(workers: int | None, executor: Executor | None) -> Iterator[Executor]:
+    """The caller's executor, or threads whose runs stop as soon as the caller leaves."""
+    if executor is not None:
+        if not isinstance(executor, Executor):
+            raise SaibError(
+                "executor must be a concurrent.futures.Executor. "
+                "For Dask, pass client.get_executor()."
+            )
+        yield executor
+        return
+    stop = threading.Event()
+    with ThreadPoolExecutor(_count(workers), "saib", setattr, (runs.worker, "stop", stop)) as pool:
+        try:
+            yield pool
+        finally:
+            stop.set()
 
 
 def replicate(
@@ -38,19 +57,10 @@ def replicate(
     The batches do not depend on the workers, so neither does a sum over their results. Only a
     bounded number are in flight, so memory does not grow with `reps`.
     """
-    workers = cores() if workers in (None, -1) else checks.count(workers, "workers")
-    if executor is not None and not isinstance(executor, Executor):
-        raise SaibError(
-            "executor must be a concurrent.futures.Executor. For Dask, pass client.get_executor()."
-        )
-    size = min(max(_BATCH_WORK // work, 1), 100)
+    size, most = min(max(_BATCH_WORK // work, 1), 100), max(_IN_FLIGHT, 4 * _count(workers))
     pending: deque[tuple[Future[T], int]] = deque()
     with ExitStack() as stack:
-        if executor is None:
-            stop = threading.Event()
-            pool = ThreadPoolExecutor(workers, "saib", setattr, (runs.worker, "stop", stop))
-            executor = stack.enter_context(pool)
-            stack.callback(stop.set)
+        executor = stack.enter_context(executor_for(workers, executor))
         stack.callback(lambda: [future.cancel() for future, _ in pending])
         # Leaving `disable` unset lets TQDM_DISABLE=1 silence the bar.
         quiet = {} if progress else {"disable": True}
@@ -65,7 +75,11 @@ def replicate(
         for first in range(0, reps, size):
             batch = range(first, min(first + size, reps))
             pending.append((executor.submit(task, batch), len(batch)))
-            if len(pending) >= max(_AHEAD, 4 * workers):
+            if len(pending) >= most:
                 yield oldest()
         while pending:
             yield oldest()
+
+
+def _count(workers: int | None) -> int:
+    return cores() if workers in (None, -1) else checks.count(workers, "workers")

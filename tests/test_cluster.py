@@ -1,0 +1,39 @@
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pandas as pd
+
+import saib
+from saib import problems
+
+
+def test_a_users_rule_on_dask_survives_the_death_of_a_worker(cluster, tmp_path):
+    home, log = os.getpid(), tmp_path / "draws"
+
+    def update(theta, sample, step):
+        return theta + step * (sample - theta)
+
+    def draw(rng, count):
+        if os.getpid() != home:
+            with log.open("a") as stream:
+                print(os.getpid(), file=stream)
+            if len(log.read_text().split()) > 250 and not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), 9)
+        return rng.exponential(size=(count, 2))
+
+    def halves(path):
+        return len(path) / 2 * path.reshape(2, -1, 2).mean(axis=1).var(axis=0, ddof=1), 1
+
+    study = problems.Custom(update, draw, [1, 1]), [0.05, 0.1], 2000, ["auto", halves], 600, 0
+    remote = saib.coverage_study(*study, executor=cluster.get_executor())
+    assert (tmp_path / "died").exists() and len(set(log.read_text().split())) >= 2
+    pd.testing.assert_frame_equal(remote, saib.coverage_study(*study, workers=1), check_exact=True)
+
+
+def test_a_process_pool_gives_the_serial_table():
+    study = problems.GridWorld(), 0.1, 500, ["auto", "parallel_runs"], 120, 0, [0]
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
+        remote = saib.coverage_study(*study, executor=executor)
+    pd.testing.assert_frame_equal(remote, saib.coverage_study(*study, workers=1), check_exact=True)
