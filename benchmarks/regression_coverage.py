@@ -1,6 +1,6 @@
 """Coverage of `saib.fit` with default settings, against a full-batch fit of the same loss.
 
-    python benchmarks/regression_coverage.py [flights] [resamples] [simulated] [--reps 400]
+    python benchmarks/regression_coverage.py [flights] [resamples] [d5] [d20] [--reps 400]
 
 Prints the tables of docs/regression.md. The full-batch fits use only NumPy and SciPy.
 """
@@ -27,13 +27,16 @@ FLIGHTS = {
     "median of log speed": ("quantile", "log_speed ~ np.log(distance) + hour + origin"),
     "median delay (ties)": ("quantile", DELAY),
 }
-SIZES = [(5, 40_000), (20, 100_000)]
 SETTINGS = [
     *product(["squared", "huber", "quantile"], ["plain", "correlated", "unequal noise"]),
     ("quantile", "level 0.9"),
     *product(["logistic", "poisson"], ["plain", "correlated", "2% events"]),
     ("poisson", "unequal noise"),
+    *product(["squared", "huber", "quantile"], ["correlated, unequal noise"]),
+    *product(["logistic", "poisson"], ["correlated, 2% events"]),
 ]
+# Each difficulty alone at d = 5, and two at once at d = 20.
+GRID = [(*case, *((20, 100_000) if "," in case[1] else (5, 40_000))) for case in SETTINGS]
 
 
 def flights():
@@ -96,24 +99,28 @@ def simulate(loss, setting, dim, n, rng):
     x = rng.standard_normal((n, dim))
     slopes = np.linspace(-1, 1, dim - 1) + 0.25
     covariance, units = np.eye(dim - 1), np.ones(dim - 1)
-    if setting == "correlated":  # 0.9 between neighbours, in units from 0.01 to 100
+    if "correlated" in setting:  # 0.9 between neighbours, in units from 0.01 to 100
         covariance = 0.9 ** np.abs(np.subtract.outer(range(dim - 1), range(dim - 1)))
         units = np.logspace(-2, 2, dim - 1)
         x[:, 1:] = x[:, 1:] @ np.linalg.cholesky(covariance).T * units
-    signal = {"poisson": 0.5, "logistic": 1.0 if setting == "2% events" else 1.5}.get(loss, 1.0)
+    signal = {"poisson": 0.5, "logistic": 1.0 if "2% events" in setting else 1.5}.get(loss, 1.0)
     slopes *= signal / np.sqrt(slopes @ covariance @ slopes) / units
     rare = {"logistic": -4.36, "poisson": -4.03}
-    x[:, 0], beta = 1.0, np.append(rare[loss] if setting == "2% events" else 0.5, slopes)
+    x[:, 0], beta = 1.0, np.append(rare[loss] if "2% events" in setting else 0.5, slopes)
     u = x @ beta
     if loss == "logistic":
         return x, 1.0 * (rng.random(n) < special.expit(u)), beta
     if loss == "poisson":
-        mixing = rng.gamma(1.0, size=n) if setting == "unequal noise" else 1.0
+        mixing = rng.gamma(1.0, size=n) if "unequal noise" in setting else 1.0
         return x, 1.0 * rng.poisson(np.exp(u) * mixing), beta
     noise = rng.standard_t(3, n) if loss == "huber" else rng.standard_normal(n)
     if loss == "quantile":  # skewed, with its quantile at zero
         noise = rng.exponential(size=n) + np.log(0.1 if setting == "level 0.9" else 0.5)
-    return x, u + noise * (np.exp(0.5 * x[:, 1]) if setting == "unequal noise" else 1), beta
+    return (
+        x,
+        u + noise * (np.exp(0.5 * x[:, 1] / units[0]) if "unequal noise" in setting else 1),
+        beta,
+    )
 
 
 def quietly(function, *arguments, **settings):
@@ -202,7 +209,7 @@ def figures(full, tenth):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["flights", "resamples", "simulated"])
+    parser.add_argument("parts", nargs="*", default=["flights", "resamples", "d5", "d20"])
     parser.add_argument("--reps", type=int, default=400)
     arguments = parser.parse_args()
     reps, frame = arguments.reps, flights()
@@ -217,9 +224,9 @@ def main():
         for name, model in FLIGHTS.items():
             sizes = len(frame), len(frame) // 10
             line(name, *figures(*(resampled_runs(frame, *model, n, reps) for n in sizes)))
-    if "simulated" in arguments.parts:
+    if grid := [row for row in GRID if f"d{row[2]}" in arguments.parts]:
         heading("Loss", "Setting", "d", *columns)
-        for (dim, n), case in product(SIZES, SETTINGS):
+        for *case, dim, n in grid:
             runs = [simulated_runs(*case, dim, rows, reps) for rows in (n, n // 10)]
             line(*case, dim, *figures(*runs))
 

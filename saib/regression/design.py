@@ -5,7 +5,6 @@ level code for each factor and row, so that a table is never expanded whole and 
 cannot pass for the baseline.
 """
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -17,16 +16,24 @@ from formulaic.transforms import TRANSFORMS, C
 from formulaic.utils.layered_mapping import LayeredMapping
 from formulaic.utils.stateful_transforms import stateful_eval
 
-from saib.base import checks
 from saib.base.checks import Array, Indices
 from saib.base.errors import SaibError
+from saib.regression.factors import (
+    MAX_TERMS,
+    as_numbers,
+    as_series,
+    codings_of,
+    is_binary,
+    is_categorical,
+    is_of,
+    keys_of,
+    levels_of,
+    parts_of,
+    two_labels,
+)
 from saib.regression.formula import Terms
 from saib.regression.losses import Loss
-
-MAX_TERMS = 500
-LARGEST = 1e30
-_NUMERIC = {"integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"}
-_NUMBER = re.compile(r"\s*[-+]?[$€£]?\s*[\d.,' ]*\d([eE][-+]?\d+)?\s*%?\s*")
+from saib.regression.tables import plain, tame, tidy
 
 
 class Table(NamedTuple):
@@ -41,125 +48,20 @@ class Table(NamedTuple):
     def shuffled(self, rng: np.random.Generator) -> "Table":
         """A copy in random order. Column by column is kinder to the cache than row by row."""
         order = rng.permutation(len(self.y))
-        values = {name: value.take(order, -1, mode="clip") for name, value in self.values.items()}
+        # One large allocation gets large pages, where many small ones fault page by page.
+        space = np.empty((sum(len(v) for v in self.values.values() if v.ndim == 2), len(order)))
+        values = {}
+        for name, value in self.values.items():
+            out, space = (None, space) if value.ndim == 1 else np.split(space, [len(value)])
+            values[name] = value.take(order, -1, out, mode="clip")
         weights = None if self.weights is None else self.weights[order]
         return Table(values, self.y[order], weights, None, self.missing)
-
-
-def is_table(data: Any) -> bool:
-    """Whether `data` is one table, and not a stream of them."""
-    return isinstance(data, pd.DataFrame | Mapping) or hasattr(data, "to_pandas")
-
-
-def as_frame(data: Any) -> pd.DataFrame:
-    """A DataFrame, an Arrow table or batch, or a dict of columns, as a DataFrame."""
-    if not is_table(data):
-        raise SaibError(
-            "Rows must come as a DataFrame, an Arrow table or batch, or a dict of columns, not as "
-            f"{type(data).__name__}."
-        )
-    try:
-        return pd.DataFrame(data.to_pandas() if hasattr(type(data), "to_pandas") else data)
-    except ValueError as error:
-        raise SaibError(f"The columns do not make a table: {error}.") from None
-
-
-def from_arrays(X: Any, y: Any = None, weights: Any = None) -> pd.DataFrame:
-    """Plain arrays as a table with the columns x0, x1, …, y and weights."""
-    x = checks.floats(X, "X")
-    if x.ndim not in (1, 2):
-        raise SaibError(f"X must have shape (rows, columns), not {x.shape}.")
-    frame = pd.DataFrame(np.asfortranarray(x), copy=False).add_prefix("x")
-    for name, values in {"y": y, "weights": weights}.items():
-        if values is not None:
-            if np.shape(values) != (len(x),):
-                raise SaibError(f"{name} must have shape ({len(x)},), not {np.shape(values)}.")
-            frame[name] = pd.Series(values).array
-    return frame
-
-
-def declared(levels: Any) -> dict[str, list[Any]]:
-    """The argument `levels`, checked."""
-    if not isinstance(levels, Mapping | None):
-        raise SaibError('levels must be a dict such as {"origin": ["EWR", "JFK", "LGA"]}.')
-    result = {name: _plain(checks.several(values)) for name, values in (levels or {}).items()}
-    for name, values in result.items():
-        plain = all(isinstance(value, str | int | float) for value in values)
-        if not plain or not 2 <= len(set(values)) == len(values):
-            raise SaibError(f"levels[{name!r}] must list two or more distinct strings or numbers.")
-    return result
-
-
-def joined(head: pd.DataFrame, more: pd.DataFrame) -> pd.DataFrame:
-    """Two tidy frames, end to end."""
-    if not len(head) or not len(more):
-        return head if len(head) else more
-    frame = pd.concat([head, more], ignore_index=True)
-    for name in head:
-        if (head[name].dtype.kind == "O") != (more[name].dtype.kind == "O"):
-            raise SaibError(
-                f"{name!r} holds numbers in some chunks and text in others. Convert it."
-            )
-        if head[name].dtype == "category":
-            levels = dict.fromkeys([*head[name].cat.categories, *_found(more[name])])
-            frame[name] = pd.Categorical(frame[name], list(levels))
-    return pd.DataFrame(tidy(frame, list(frame)))
-
-
-def packed(head: pd.DataFrame) -> tuple[list[Any], dict[str, Any]]:
-    """A tidy frame as JSON and plain arrays."""
-    columns, arrays = [], {}
-    for k, (name, column) in enumerate(head.items()):
-        levels = _found(column) if column.dtype.kind == "O" else None
-        if not all(isinstance(level, str | int | float) for level in levels or ()):
-            raise SaibError(f"Cannot save the categories of {name!r}: make them text or numbers.")
-        columns.append([name, levels, column.dtype == "category"])
-        values = column if levels is None else column.astype("category").cat.codes
-        arrays[f"column{k}"] = values.to_numpy()
-    return columns, arrays
-
-
-def unpacked(columns: list[Any], arrays: Mapping[str, Any]) -> pd.DataFrame:
-    """The inverse of `packed`."""
-    frame = {}
-    for k, (name, levels, categorical) in enumerate(columns):
-        values = arrays[f"column{k}"]
-        values = pd.Categorical.from_codes(values, levels) if levels else values
-        frame[name] = values if categorical else np.asarray(values)
-    return pd.DataFrame(frame)
 
 
 def alike(a: Array, b: Array) -> bool:
     """Whether two sets of rows agree up to rounding, on each column's own scale."""
     scale = np.abs(np.nan_to_num(a)).max(axis=0, initial=0)
     return bool(np.allclose(a, b, 0, 1e-9 * scale, equal_nan=True))
-
-
-def tidy(frame: pd.DataFrame, columns: list[str]) -> dict[str, pd.Series]:
-    """Columns as float64, bool, text or categories, whatever they came as."""
-    if not frame.columns.is_unique:
-        twice = set(frame.columns[frame.columns.duplicated()]) & set(columns)
-        if twice:
-            raise SaibError(f"The table has two columns named {twice.pop()!r}. Rename one.")
-    frame, result = frame.reset_index(drop=True), {}
-    for name in columns:
-        if name not in frame:
-            raise SaibError(f"The table has no column {name!r}, which the model needs.")
-        column = frame[name]
-        if isinstance(column.dtype, pd.ArrowDtype) and column.dtype.kind in "OU":
-            column = column.astype(object)
-        if column.dtype not in (np.float64, np.bool_) and column.dtype != "category":
-            kind = pd.api.types.infer_dtype(column)
-            if kind == "boolean":
-                column = column.astype("boolean" if column.hasnans else bool)
-            elif kind in _NUMERIC or column.isna().all():  # small integers would wrap around
-                column = pd.Series(column.to_numpy(np.float64, na_value=np.nan), copy=False)
-            elif kind != "string":
-                raise SaibError(
-                    f"The column {name!r} holds {kind} values. Convert it to numbers or to text."
-                )
-        result[name] = column
-    return result
 
 
 class Design:
@@ -175,17 +77,13 @@ class Design:
         self._state: dict[str, Any] = {}
         self._products: list[tuple[float, list[tuple[str, Array | None]]]] = []
 
-    def frame(self, data: Any) -> pd.DataFrame:
-        """New rows to predict for: a table, or a plain array if the model was fitted on one."""
-        return as_frame(data) if is_table(data) else from_arrays(data)
-
     def complete(self, frame: pd.DataFrame) -> tuple[dict[str, pd.Series], int]:
         """The columns that the model reads, without the rows that it skips; how many miss one."""
         columns, _, missing = self._select(frame, self.terms.columns, self.weights)
         outcome = columns.get(self.terms.outcome.expr)
         for name, column in columns.items():
             if column.dtype == float and len(column):
-                _numbers(column, name)
+                as_numbers(column, name)
         if outcome is not None and outcome.dtype == float:
             self.loss.check(outcome.to_numpy(), self.terms.outcome.expr)
         return columns, missing
@@ -209,7 +107,7 @@ class Design:
         columns = tidy(frame, names + [weights] if weights else names)
         skip = np.zeros(len(frame), dtype=bool)
         for column in columns.values():
-            if column.dtype != float or not _tame(column.to_numpy()):
+            if column.dtype != float or not tame(column.to_numpy()):
                 skip |= pd.isna(column.array)
         missing = int(skip.sum())
         if weights:
@@ -245,7 +143,7 @@ class Design:
         if first:
             self._freeze(raw)
         values = {factor.expr: self._convert(factor, raw[factor]) for factor in factors}
-        weights = _numbers(columns[weighted], weighted)[0] if weighted else None
+        weights = as_numbers(columns[weighted], weighted)[0] if weighted else None
         undefined = np.zeros(n, dtype=bool)  # such as a log of −1
         for factor in factors:
             if factor.eval_method is Factor.EvalMethod.PYTHON:
@@ -291,7 +189,7 @@ class Design:
             raise SaibError(
                 f"Cannot evaluate {factor.expr!r} in the formula. {type(error).__name__}: {error}"
             ) from error
-        lengths = {np.shape(v)[:1] for v in _parts(value)}
+        lengths = {np.shape(v)[:1] for v in parts_of(value)}
         if lengths != {(len(next(iter(columns.values()))),)}:
             raise SaibError(f"{factor.expr!r} in the formula must give one value for each row.")
         return value
@@ -299,33 +197,34 @@ class Design:
     def _freeze(self, raw: dict[Factor, Any]) -> None:
         terms, left = self.terms, self.terms.outcome
         for name in self.declared:
-            if not any(_is_of(factor.expr, name) for factor in raw):
+            if not any(is_of(factor.expr, name) for factor in raw):
                 raise SaibError(f"levels names {name!r}, which is no factor of the formula.")
         for factor, value in raw.items():
-            categorical = _is_categorical(value)
-            declared = next((v for k, v in self.declared.items() if _is_of(factor.expr, k)), None)
+            categorical = is_categorical(value)
+            declared = next((v for k, v in self.declared.items() if is_of(factor.expr, k)), None)
             if factor is left and self.loss.name == "logistic":
-                self.levels[left.expr] = _labels(left.expr, _series(value), declared)
-            elif factor is left and (categorical or len(_numbers(value, left.expr)) != 1):
+                self.levels[left.expr] = two_labels(left.expr, as_series(value), declared)
+            elif factor is left and (categorical or len(as_numbers(value, left.expr)) != 1):
                 raise SaibError(
                     f"The {self.loss.name} loss needs one number for each row, and {left.expr!r} "
-                    f"holds values such as {_series(_parts(value)[0]).iloc[0]!r}. Convert them "
+                    f"holds values such as {as_series(parts_of(value)[0]).iloc[0]!r}. Convert them "
                     '(look for decimal commas), or for two labels use loss="logistic".'
                 )
             elif factor is not left and (categorical or declared):
-                self.levels[factor.expr] = declared or _levels(factor.expr, value)
+                self.levels[factor.expr] = declared or levels_of(factor.expr, value)
         for term in terms.right:
             sizes = [max(len(self.levels.get(factor.expr, ())) - 1, 1) for factor in term.factors]
             _limit(np.prod(sizes, dtype=float), f"The term {str(term)!r}")
 
         # formulaic names the columns and keeps them independent, from a few evaluated rows.
-        codings, shells = {}, {}
+        codings: dict[str, Any] = {}
+        shells = {}
         for factor in terms.factors:
             name, value = factor.expr, raw[factor]
             if name in self.levels:
                 meta = getattr(value, "__formulaic_metadata__", None)
                 meta = meta if meta and meta.encoder else C(None).__formulaic_metadata__
-                self.levels[name], codings[name] = _codings(name, meta.encoder, self.levels[name])
+                self.levels[name], codings[name] = codings_of(name, meta.encoder, self.levels[name])
                 shells[name] = meta
         spec = self._spec(raw, shells)
         _limit(len(spec.column_names), "The formula")
@@ -351,11 +250,11 @@ class Design:
             if name in shells:
                 sample[name] = FactorValues(pd.Series(self.levels[name][:1]), shells[name])
                 states[name] = Factor.Kind.CATEGORICAL, {"categories": self.levels[name]}
-            elif len(parts := _parts(value)) == 1 and not isinstance(value, dict):
+            elif len(parts := parts_of(value)) == 1 and not isinstance(value, dict):
                 sample[name] = np.zeros(1)
             else:
                 meta = getattr(value, "__formulaic_metadata__", None)
-                keys = _keys(value) or getattr(meta, "column_names", None) or range(len(parts))
+                keys = keys_of(value) or getattr(meta, "column_names", None) or range(len(parts))
                 shell = {key: np.zeros(1) for key in keys}
                 sample[name] = FactorValues(shell, meta) if meta else shell
         lookups = SimpleFormula(
@@ -373,12 +272,12 @@ class Design:
     def _convert(self, factor: Factor, value: Any) -> Any:
         name = factor.expr
         if name not in self.levels:
-            return _numbers(value, name)
-        if self.levels[name] == [0, 1] and _binary(_series(value)):
-            return _series(value).to_numpy(np.int16)
-        codes, found = pd.factorize(_series(value))
+            return as_numbers(value, name)
+        if self.levels[name] == [0, 1] and is_binary(as_series(value)):
+            return as_series(value).to_numpy(np.int16)
+        codes, found = pd.factorize(as_series(value))
         known = {level: code for code, level in enumerate(self.levels[name])}
-        for level in _plain(found):
+        for level in plain(found):
             if level not in known:
                 if factor is self.terms.outcome:
                     raise SaibError(
@@ -390,137 +289,7 @@ class Design:
                     f"in the first rows, {self.levels[name][:20]}. Declare them all when the model "
                     f"is made: levels={{{name!r}: [...]}}."
                 )
-        return np.array([*(known[level] for level in _plain(found)), -1], np.int16)[codes]
-
-
-def _is_of(factor: str, name: str) -> bool:
-    """Whether a factor is the one named, as it stands or inside C()."""
-    return factor == name or bool(re.match(rf"C\(`?{re.escape(str(name))}`?[,)]", factor))
-
-
-def _bare(value: Any) -> Any:
-    return getattr(value, "__wrapped__", value)
-
-
-def _keys(value: Any) -> list[Any]:
-    value = _bare(value)
-    keyed = isinstance(value, dict | pd.DataFrame)
-    return [key for key in value if not str(key).startswith("__")] if keyed else []
-
-
-def _parts(value: Any) -> list[Any]:
-    """A factor's columns: a spline or a polynomial has several."""
-    value = _bare(value)
-    if keys := _keys(value):
-        return [value[key] for key in keys]
-    return list(value.T) if np.ndim(value) == 2 else [value]
-
-
-def _series(value: Any) -> pd.Series:
-    return pd.Series(_bare(value), copy=False)
-
-
-def _is_categorical(value: Any) -> bool:
-    if type(value) is pd.Series:
-        return value.dtype.kind == "O"
-    meta = getattr(value, "__formulaic_metadata__", None)
-    if meta is not None and meta.kind is Factor.Kind.CATEGORICAL:
-        return True
-    return len(parts := _parts(value)) == 1 and _series(parts[0]).dtype.kind in "OSU"
-
-
-def _tame(values: Array) -> bool:
-    """A quick proof that no value is missing or huge."""
-    return bool(np.vdot(values, values) <= LARGEST**2)
-
-
-def _numbers(value: Any, name: str) -> Array:
-    if _is_categorical(value):
-        raise SaibError(
-            f"{name!r} held numbers in the first rows, and now holds text such as "
-            f"{_series(value).iloc[0]!r}. Convert it to numbers."
-        )
-    parts = [value.to_numpy()] if type(value) is pd.Series else _parts(value)
-    parts = [np.asarray(part, dtype=np.float64) for part in parts]
-    array = parts[0][None] if len(parts) == 1 else np.array(parts)
-    if not _tame(array) and (np.abs(array) > LARGEST).any():
-        raise SaibError(
-            f"{name!r} holds {array[np.abs(array) > LARGEST][0]:g}, and values must be finite and "
-            f"below {LARGEST:g} in size. Mend those rows, or set them to NaN to drop them."
-        )
-    return array
-
-
-def _plain(levels: Any) -> list[Any]:
-    """Levels as Python values, with 5.0 as 5."""
-    values = pd.Index(levels).tolist()
-    return [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
-
-
-def _found(series: pd.Series) -> list[Any]:
-    return _plain(series.astype("category").cat.categories)
-
-
-def _binary(series: pd.Series) -> bool:
-    return series.dtype in (float, bool) and bool(((series == 0) | (series == 1)).all())
-
-
-def _labels(name: str, series: pd.Series, declared: list[Any] | None) -> list[Any]:
-    """The two values of a logistic outcome. The second counts as 1."""
-    labels = declared or ([] if _binary(series) else _found(series))
-    if not declared and set(labels) <= {0, 1}:
-        return [False, True] if series.dtype == bool else [0, 1]
-    if len(labels) != 2:
-        raise SaibError(
-            f"The logistic loss needs two labels, and {name!r} has {len(labels):,}: {labels[:5]}. "
-            + ("Recode it." if labels[1:] else f"Declare both: levels={{{name!r}: [no, yes]}}.")
-        )
-    return labels
-
-
-def _levels(name: str, value: Any) -> list[Any]:
-    """A factor's levels, unless it is more likely a number or an identifier."""
-    series = _series(value)
-    if series[:20_000].nunique() > MAX_TERMS:  # enough to refuse on
-        series = series[:20_000]
-    levels = _found(series)
-    if _bare(value) is value and series.dtype != "category":  # the user has not asked for levels
-        numbers = [v for v in levels[:1000] if _NUMBER.fullmatch(str(v))]
-        decimals = any(re.search("[.,]", str(number)) for number in numbers)
-        if 2 * len(numbers) > len(levels[:1000]) and (decimals or len(numbers) > 12):
-            raise SaibError(
-                f"{name!r} holds numbers stored as text, such as {numbers[-1]!r}, and would become "
-                f"{len(levels):,} dummies. Convert it to numbers (look for decimal commas), or "
-                "wrap it in C() if they are labels."
-            )
-    if len(levels) > min(max(len(series) // 4, 20), MAX_TERMS):
-        raise SaibError(
-            f"{name!r} has {len(levels):,} levels in {len(series):,} rows, and each would become a "
-            "dummy. Leave it out if it is an identifier, or merge its rare levels."
-        )
-    return levels
-
-
-def _codings(name: str, encoder: Any, levels: list[Any]) -> tuple[list[Any], list[Array]]:
-    """The levels, which `C` may override, and their full and reduced codes (columns, levels)."""
-
-    def encode(values: list[Any], reduced: bool) -> Array:
-        coded = encoder(pd.Series(values, dtype=object), reduced, [], state, spec)
-        return np.array(_bare(coded), dtype=np.float64).T.copy()
-
-    state, spec = {"categories": levels}, ModelSpec([], output="numpy")
-    try:
-        encode([], False)
-        levels = _plain(state["categories"])
-        codings = [encode(levels, False), encode(levels, True)]
-    except ValueError as error:
-        raise SaibError(f"Cannot code the levels of {name!r}: {error}") from error
-    if len(levels) < 2:
-        raise SaibError(
-            f"{name!r} is constant: its only level is {levels[0]!r}. Leave it out, or if more "
-            f"levels come later, declare them: levels={{{name!r}: [...]}}."
-        )
-    return levels, codings
+        return np.array([*(known[level] for level in plain(found)), -1], np.int16)[codes]
 
 
 def _limit(count: float, what: str) -> None:

@@ -14,8 +14,8 @@ from saib.base.checks import Array
 from saib.base.errors import SaibError
 from saib.engine import seeds
 from saib.inference import methods
-from saib.regression import design, evidence
-from saib.regression.design import Design, Table
+from saib.regression import evidence, factors, tables
+from saib.regression.design import Design, Table, alike
 from saib.regression.formula import Terms, callers_names
 from saib.regression.losses import Loss
 from saib.regression.onepass import BLOCK, OnePass
@@ -69,7 +69,7 @@ class OnlineRegression:
             raise SaibError("weights must be the name of a column of the table.")
         self.formula, self._weights = formula, weights
         self._loss = Loss.of(loss, quantile, threshold)
-        self._levels = design.declared(levels)
+        self._levels = factors.declared(levels)
         self._context = callers_names()
         self._terms: Terms | None = None
         self._head = pd.DataFrame()  # the first complete rows, as they came
@@ -87,14 +87,14 @@ class OnlineRegression:
 
     def update(self, chunk: Any) -> None:
         """Take a DataFrame or an Arrow batch. After a refusal the model is unchanged."""
-        frame = design.as_frame(chunk)
+        frame = tables.as_frame(chunk)
         if not len(frame):
             return
         if self._design is not None:
             return self._take(self._design.read(frame))
         terms = self._parse(frame)
         fresh, missing = self._new_design(terms).complete(frame)
-        frame = design.joined(self._head, pd.DataFrame(fresh, copy=False))
+        frame = tables.joined(self._head, pd.DataFrame(fresh, copy=False))
         if len(frame) >= BLOCK:
             frozen = self._freeze(terms, frame[:BLOCK])
             table, self._design = frozen.read(frame), frozen
@@ -117,7 +117,7 @@ class OnlineRegression:
 
     def save(self, file: storage.File) -> None:
         """Write the model to `file`, atomically. It holds some of the rows. See `saib.load`."""
-        loss, (columns, arrays) = self._loss, design.packed(self._head)
+        loss, (columns, arrays) = self._loss, tables.packed(self._head)
         settings = {
             "formula": self.formula,
             "loss": loss.name,
@@ -140,7 +140,7 @@ class OnlineRegression:
         """The inverse of `save`. Nothing is evaluated until the formula has been checked."""
         model = cls(**header["settings"])
         model._dropped = checks.count(header["dropped"], "The saved count", 0)
-        model._head = design.unpacked(header["columns"], arrays)
+        model._head = tables.unpacked(header["columns"], arrays)
         names = list(model._head) or None
         code = header["borrowed"] or Terms(model.formula, names, {}).unusual()
         if code and trust is not True:
@@ -159,7 +159,7 @@ class OnlineRegression:
         if model._terms and "probe" in arrays:
             model._design = model._freeze(model._terms, model._head)
             probe, saved = model._probe(model._design), arrays["probe"]
-            if probe.shape != saved.shape or not design.alike(probe, saved):
+            if probe.shape != saved.shape or not alike(probe, saved):
                 raise SaibError(
                     f"The formula {model.formula!r} no longer gives the columns that it gave when "
                     "it was saved. Restore the functions and variables that it uses."
@@ -271,8 +271,8 @@ def fit(
         formula, loss, quantile=quantile, threshold=threshold, weights=weights, levels=levels
     )
     resolved, rng = _resolve(method, {}), seeds.stream(seeds.entropy(seed))
-    if design.is_table(data):
-        frame = design.as_frame(data)
+    if tables.is_table(data):
+        frame = tables.as_frame(data)
         model._design = model._new_design(model._parse(frame))
         model._design.whole = True
         table = model._design.read(frame)
@@ -304,7 +304,7 @@ def fit_arrays(
     **settings: Any,
 ) -> RegressionResult:
     """`fit` on arrays: X (n, d), y (n,) and weights (n,). The terms are Intercept, x0, x1, …"""
-    frame = design.from_arrays(X, y, weights)
+    frame = tables.from_arrays(X, y, weights)
     terms = [str(int(intercept)), *(name for name in frame if name.startswith("x"))]
     column = None if weights is None else "weights"
     return fit("y ~ " + " + ".join(terms), frame, loss, seed, weights=column, **settings)

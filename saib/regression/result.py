@@ -15,6 +15,7 @@ from saib.inference import diagnostics, joint, methods
 from saib.inference.pivots import Student
 from saib.inference.result import Caution, Result
 from saib.inference.summary import Summary
+from saib.regression import tables
 from saib.regression.design import Design
 from saib.regression.evidence import SINGLES
 from saib.regression.onepass import BLOCK
@@ -128,12 +129,12 @@ class RegressionResult(Result):
         """Each row's fitted mean, probability or quantile, with its confidence interval.
 
         The interval is for that fitted value, not for a new outcome. A row with a missing value
-        gets NaN.
+        gets NaN. After `fit_arrays`, `frame` is an array like X.
         """
         design, alpha = self._design, checks.level(alpha)
         if design is None:
             raise SaibError("predict needs the coefficients themselves, not a function of them.")
-        frame = design.frame(frame)
+        frame = tables.as_frame(frame) if tables.is_table(frame) else tables.from_arrays(frame)
         table, answer = design.read(frame, outcome=False), np.full((len(frame), 3), np.nan)
         places = np.arange(len(frame)) if table.places is None else table.places
         summary = replace(self._summary, path=None)
