@@ -12,6 +12,7 @@ from saib.problems.mdp import MDP
 from saib.regression.online import OnlineRegression, fit, fit_arrays
 from saib.regression.plain import sgd
 from saib.regression.result import RegressionResult
+from saib.regression.transitions import fit_transitions
 from saib.studies.coverage import coverage_study
 from saib.studies.sandwich import plug_in
 from saib.studies.simulation import ensemble, simulate
@@ -34,6 +35,7 @@ __all__ = [
     "extrapolate",
     "fit",
     "fit_arrays",
+    "fit_transitions",
     "infer",
     "load",
     "parallel_runs",

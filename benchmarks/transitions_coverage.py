@@ -1,0 +1,102 @@
+"""Coverage of `saib.fit_transitions`, with default settings, of the exact TD solution.
+
+    python benchmarks/transitions_coverage.py [--n 1e6 1e4] [--reps 100] [--settings tabular ...]
+
+Prints the table of docs/transitions.md. Every run draws a new 50-state MDP, with discount 0.9.
+"""
+
+import argparse
+import warnings
+
+import numpy as np
+
+import saib
+from saib import problems
+
+STATES = 50
+# For each setting: the number of random features (0 for one a state), the chance of staying put,
+# and the number of terminal states.
+SETTINGS = {
+    "tabular": (0, 0.0, 0),
+    "random": (10, 0.0, 0),
+    "slow tabular": (0, 0.98, 0),
+    "slow random": (10, 0.98, 0),
+    "episodic": (10, 0.0, 3),
+}
+
+
+def random_problem(setting, rng):
+    """A Garnet MDP under a random policy. It is drawn again if some state is never visited."""
+    dim, lazy, terminal = SETTINGS[setting]
+    while True:
+        mdp = problems.garnet(STATES, actions=2, branching=3, seed=rng)
+        moves = (1 - lazy) * mdp.transitions + lazy * np.eye(STATES)[:, None]
+        mdp = saib.MDP(moves, mdp.rewards, 0.9, reward_sd=0.5, terminal=range(terminal))
+        features = np.eye(STATES)
+        if dim:  # an intercept, and uncentred columns in units from 0.001 to 1,000
+            features = np.column_stack([np.ones(STATES), rng.random((STATES, dim - 1))])
+            features[:, 1:] *= np.logspace(-3, 3, dim - 1)
+        try:
+            return problems.TD(mdp, rng.dirichlet([2, 2], STATES), features, "trajectory")
+        except saib.SaibError:
+            continue
+
+
+def logged(problem, n, rng):
+    """The arguments of `fit_transitions`, from one trajectory."""
+    outcome, noise = problem.sampler(rng)(n).T
+    here, there, rewards = (column[outcome.astype(int)] for column in problem.outcomes)
+    features, mdp = problem.features, problem.mdp
+    return features[here], rewards + noise, features[there], mdp.terminal[there], mdp.discount
+
+
+def score(result, truth):
+    """The shares of the coordinates that cover, that are flagged, and that miss with no flag."""
+    lower, upper = result.conf_int().to_numpy().T
+    covered, flagged = (lower <= truth) & (truth <= upper), result.diagnostics.flagged.to_numpy()
+    return covered.mean(), flagged.mean(), (~covered & ~flagged).mean()
+
+
+def runs(setting, n, reps):
+    """For each run that is not refused, the scores of the weights and of the states' values."""
+    scores = []
+    for rep in range(reps):
+        rng = np.random.default_rng([list(SETTINGS).index(setting), n, rep])
+        problem = random_problem(setting, rng)
+        states = problem.features[~problem.mdp.terminal]
+        with warnings.catch_warnings(action="ignore", category=saib.SaibWarning):
+            try:
+                result = saib.fit_transitions(*logged(problem, n, rng))
+            except saib.SaibError:
+                continue
+            values = score(result.linear_combination(states), states @ problem.solution)
+        scores.append(score(result, problem.solution) + values)
+    return np.array(scores).reshape(-1, 6)
+
+
+def cell(shares):
+    """A percentage, with its standard error over the runs."""
+    if len(shares) < 2:
+        return "none"
+    return f"{100 * shares.mean():.1f} ± {100 * shares.std(ddof=1) / len(shares) ** 0.5:.1f}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--n", type=float, nargs="+", default=[1e6, 1e5, 1e4, 1e3])
+    parser.add_argument("--reps", type=int, default=200)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    arguments = parser.parse_args()
+    columns = ["Weights cover %", "Flagged %", "Silent misses %", "Values cover %"]
+    print("| Transitions | Setting | Refused runs |", " | ".join(columns), "| Silent misses % |")
+    print("|" + " --- |" * 8)
+    for n in map(int, arguments.n):
+        for setting in arguments.settings:
+            scores = runs(setting, n, arguments.reps)
+            cells = " | ".join(cell(scores[:, column]) for column in (0, 1, 2, 3, 5))
+            refused = f"{arguments.reps - len(scores)} of {arguments.reps}"
+            print(f"| {n:,} | {setting} | {refused} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

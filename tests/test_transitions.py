@@ -1,0 +1,186 @@
+"""Logged transitions, against exact TD solutions and against least-squares TD in NumPy."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import saib
+from saib import SaibError, SaibWarning
+
+grid = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/transitions_coverage.py"))
+
+
+def make(setting="episodic", n=20_000, seed=0):
+    rng = np.random.default_rng(seed)
+    arguments = grid["logged"](grid["random_problem"](setting, rng), n, rng)
+    names = "features", "rewards", "next_features", "terminated", "discount"
+    return dict(zip(names, arguments, strict=True))
+
+
+def tabular(states, rewards=None, size=None):
+    rewards = np.random.default_rng(0).normal(size=len(states) - 1) if rewards is None else rewards
+    table = np.eye(size or max(states) + 1)
+    return table[states[:-1]], rewards, table[states[1:]], None, 0.9
+
+
+def coin(n=20_000):
+    return np.random.default_rng(1).integers(2, size=n + 1)
+
+
+@pytest.mark.parametrize("setting", ["tabular", "random", "slow random", "episodic"])
+def test_a_sample_of_the_grid_covers(setting):
+    scores = grid["runs"](setting, 100_000 if "slow" in setting else 30_000, 20)
+    assert len(scores) == 20
+    for covered in scores[:, 0], scores[:, 3]:
+        error = max(covered.std(ddof=1), np.sqrt(0.95 * 0.05 / 50)) / np.sqrt(len(covered))
+        assert covered.mean() > 0.95 - 4 * error
+    assert scores[:, 1].mean() < 0.5  # warning of everything would be no answer
+
+
+@pytest.mark.parametrize("setting", ["tabular", "slow tabular", "slow random"])
+def test_a_short_log_covers_or_warns(setting):
+    silent = grid["runs"](setting, 3_000, 30)[:, 2]
+    assert len(silent) >= 20
+    assert silent.mean() <= 0.05 + 4 * silent.std(ddof=1) / np.sqrt(len(silent))
+
+
+def test_agrees_with_least_squares_td_and_its_batch_means():
+    log = make(n=200_000)
+    x, rewards = log["features"], log["rewards"]
+    difference = x - 0.9 * log["next_features"] * ~log["terminated"][:, None]
+    inverse = np.linalg.inv(x.T @ difference)
+    theta = inverse @ (rewards @ x)
+    batches = (x * (rewards - difference @ theta)[:, None]).reshape(400, 500, -1).sum(axis=1)
+    errors = np.linalg.norm(batches @ inverse.T, axis=0)
+    result = saib.fit_transitions(**log)
+    assert result.nobs == 200_000
+    assert (abs(result.params - theta) < 0.5 * errors).all()
+    assert 0.85 < np.mean((result.conf_int().upper - result.params) / (1.96 * errors)) < 1.3
+
+
+@settings(max_examples=8)
+@given(st.lists(st.integers(-30, 30), min_size=11, max_size=11))
+def test_units_do_not_matter(powers):
+    log, (unit, *units) = make(), 10.0 ** np.array(powers)
+    scaled = {name: log[name] * units for name in ("features", "next_features")}
+    other = saib.fit_transitions(**log | scaled | {"rewards": log["rewards"] * unit})
+    back = other.conf_int().mul(units, axis=0) / unit
+    assert np.allclose(back, saib.fit_transitions(**log).conf_int(), rtol=1e-6, atol=0)
+
+
+def test_frames_name_the_weights_and_terminal_rows_are_not_read():
+    log, names = make(), list("abcdefghij")
+    frames = {
+        name: pd.DataFrame(log[name], columns=names) for name in ("features", "next_features")
+    }
+    frames["next_features"][log["terminated"]] = np.nan
+    result = saib.fit_transitions(**log | frames, method="random_scaling")
+    assert list(result.params.index) == names
+    assert np.allclose(result.params, saib.fit_transitions(**log).params)
+    with pytest.raises(SaibError, match="another order"):
+        saib.fit_transitions(**log | frames | {"features": frames["features"][names[::-1]]})
+
+
+def test_a_time_limit_is_not_an_ending():
+    """Reward 1 on average for ever is worth 10. Ending after ten steps makes that 1/(1 − 0.81)."""
+    here, rewards, there, _, discount = tabular(coin())
+    cut = np.arange(len(here)) % 10 == 9
+    kept = saib.fit_transitions(here, rewards + 1, there, None, discount)
+    with pytest.warns(SaibWarning, match="2,000 episodes .* exactly 10 .* time limit"):
+        ended = saib.fit_transitions(here, rewards + 1, there, cut, discount)
+    for result, truth in (kept, 10), (ended, 1 / 0.19):
+        lower, upper = result.conf_int(1e-4).to_numpy().T
+        assert (lower < truth).all() and (truth < upper).all() and (upper - lower < 1).all()
+
+
+def test_a_fixed_length_that_the_features_foretell_is_an_ending():
+    states = np.arange(20_001) % 4
+    here, rewards, there, _, discount = tabular(states)
+    result = saib.fit_transitions(here, rewards + 1, there, states[:-1] == 3, discount)
+    assert np.allclose(result.params, [3.439, 2.71, 1.9, 1], atol=4 * np.sqrt(4 / 5_000))
+
+
+def test_an_unvisited_feature_has_no_interval_and_spares_the_others():
+    with pytest.warns(SaibWarning) as caught:
+        result = saib.fit_transitions(*tabular(coin(), size=3))
+        values = result.linear_combination([[1, 1, 0], [1, 0, 1]])
+    assert "No transition visits coordinate 2" in str(caught[0].message)
+    assert result.conf_int().lower.isna().tolist() == [False, False, True]
+    assert values.diagnostics.flagged.tolist() == [False, True]
+
+
+@pytest.mark.parametrize("visits", [1, 5, 20])
+def test_a_rare_state_is_flagged_alone(visits):
+    states = coin()
+    states[500 : 500 + 900 * visits : 900] = 2
+    with pytest.warns(SaibWarning) as caught:
+        result = saib.fit_transitions(*tabular(states))
+    assert "few transitions decide coordinate 2" in str(caught[0].message)
+    assert result.diagnostics.flagged.tolist() == [False, False, True]
+
+
+def test_rare_rewards_are_flagged():
+    rewards = np.arange(20_000) % 7_000 == 3_000
+    with pytest.warns(SaibWarning) as caught:
+        saib.fit_transitions(*tabular(coin(), rewards))
+    assert "few transitions decide coordinates 0, 1" in str(caught[0].message)
+
+
+def test_a_policy_that_changes_is_flagged():
+    rewards = np.random.default_rng(0).normal(size=20_000) + np.linspace(0, 1, 20_000)
+    with pytest.warns(SaibWarning):
+        assert saib.fit_transitions(*tabular(coin(), rewards)).diagnostics.flagged.all()
+
+
+def test_off_policy_logs():
+    """A state with feature 1 that always leads to feature 2 has Ā = 1 − 2γ."""
+    ones, rewards = np.ones((20_000, 1)), np.random.default_rng(0).normal(size=20_000)
+    with pytest.raises(saib.DivergenceError, match="off-policy"):
+        saib.fit_transitions(ones, rewards, 2 * ones, None, 0.9)
+    here = np.eye(2)[1 * (np.random.default_rng(1).random(20_000) < 0.05)]
+    with pytest.warns(SaibWarning, match="off-policy"):
+        saib.fit_transitions(here, rewards, ones * [0, 1], None, 0.9)
+
+
+def spoil(values, value):
+    values = values.astype(float)
+    values[15_000] = value
+    return values
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("discount", lambda _: 1, "discount must be at least 0 and below 1"),
+        ("discount", lambda _: "high", "discount must be a finite number"),
+        ("features", lambda x: x[:, 0], r"np.eye\(S\)"),
+        ("features", lambda x: spoil(x, np.nan), "Row 15000 of features"),
+        ("features", lambda x: 0 * x, "zero in every row"),
+        ("features", lambda x: x * (np.arange(10) != 4), "reaches coordinate 4"),
+        ("features", lambda x: x[:, [0, 1, 2, 3, 4, 5, 6, 7, 8, 1]], "dependent in .* 1, 9,"),
+        ("next_features", lambda x: x[1:], "both have shape"),
+        ("next_features", lambda x: spoil(x, np.inf), "Row 15000 of next_features"),
+        ("rewards", lambda r: spoil(r, np.nan), "Row 15000 of rewards"),
+        ("rewards", lambda r: r[1:], r"rewards must have shape \(20000,\)"),
+        ("rewards", lambda r: r.astype(str), "rewards must be .* real numbers"),
+        ("terminated", np.flatnonzero, "terminated must have shape"),
+        ("terminated", np.cumsum, "terminated must be True or False"),
+    ],
+)
+def test_bad_input_is_refused_by_name(name, change, message):
+    log = make("random") if name == "next_features" else make()
+    with pytest.raises(SaibError, match=message):
+        saib.fit_transitions(**log | {name: change(log[name])})
+
+
+def test_limits_of_size():
+    with pytest.raises(SaibError, match="999 transitions, and 50 features need at least 1,000"):
+        saib.fit_transitions(**make("tabular", 999))
+    wide = np.ones((2, 1_001))
+    with pytest.raises(SaibError, match="limit is 1,000"):
+        saib.fit_transitions(wide, [0, 0], wide, None, 0.9)
