@@ -18,6 +18,7 @@ from formulaic import model_matrix
 from scipy import special
 
 import saib
+from saib.engine.loop import Chains
 
 FORMULA = "y ~ x + z + g"
 LOSSES = ["squared", "logistic", "poisson", "huber", "quantile"]
@@ -133,6 +134,22 @@ def test_longer_blocks_do_not_depend_on_the_chunks():
     frame = table("logistic", 150_000)
     results = [streamed(frame, size, loss="logistic").result() for size in (150_000, 9_999)]
     np.testing.assert_allclose(*map(numbers, results), rtol=1e-8)
+
+
+def test_an_interrupted_update_can_be_repeated(monkeypatch):
+    frame = table("logistic")
+    model, advance = streamed(frame[:9000], 9000, loss="logistic"), Chains.advance
+
+    def interrupted(*arguments):
+        advance(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Chains, "advance", interrupted)
+        model.update(frame[9000:])
+    model.update(frame[9000:])
+    whole = streamed(frame, len(frame), loss="logistic")
+    np.testing.assert_allclose(numbers(model.result()), numbers(whole.result()))
 
 
 def test_another_process_continues(tmp_path):

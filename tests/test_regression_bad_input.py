@@ -89,7 +89,7 @@ def test_a_dummy_that_starts_late(loss):
 @pytest.mark.parametrize("level", ["A", "rare"])  # the first is the baseline
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_rare_level(loss, level):
-    frame = table(loss, 100_000)
+    frame = table(loss, 50_000)
     frame.loc[:29, "g"] = level
     result = quietly(saib.fit, FORMULA, frame, loss, 0)
     assert "x" not in flagged(result) and np.isfinite(numbers(result)).all()

@@ -14,6 +14,7 @@
 Everything happens at fixed counts of rows, so the caller's chunks cannot change the answer.
 """
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
@@ -167,6 +168,11 @@ class OnePass:
             self.kept = np.concatenate([self.kept, _transformed(rows[chosen], self.basis)])
             self.places = np.concatenate([self.places, self.seen + chosen])
             samples[chosen, -1] = 0.0
+
+    def copy(self) -> Self:
+        """A copy that can go on alone. Only these parts are ever changed in place."""
+        parts = "hessian", "outer", "states", "tracker"
+        return replace(self, **{name: copy.deepcopy(getattr(self, name)) for name in parts})
 
     def to_arrays(self) -> dict[str, Any]:
         """The state, as it is saved."""

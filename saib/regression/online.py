@@ -86,21 +86,11 @@ class OnlineRegression:
         return sum(map(len, self._pending)) + (self._pass.seen if self._pass else 0)
 
     def update(self, chunk: Any) -> None:
-        """Take a DataFrame or an Arrow batch. After a refusal the model is unchanged."""
-        frame = tables.as_frame(chunk)
-        if not len(frame):
-            return
-        if self._design is not None:
-            return self._take(self._design.read(frame))
-        terms = self._parse(frame)
-        fresh, missing = self._new_design(terms).complete(frame)
-        frame = tables.joined(self._head, pd.DataFrame(fresh, copy=False))
-        if len(frame) >= BLOCK:
-            frozen = self._freeze(terms, frame[:BLOCK])
-            table, self._design = frozen.read(frame), frozen
-            self._take(table)
-        self._terms, self._head, self._context = terms, frame[:BLOCK].copy(), {}
-        self._dropped += missing
+        """Take a DataFrame or an Arrow batch. A refusal, or Ctrl-C, leaves the model unchanged."""
+        frame, draft = tables.as_frame(chunk), self._draft()
+        if len(frame):
+            draft._update(frame)
+            self.__dict__ = draft.__dict__
 
     def result(self, method: methods.MethodLike = "auto", **options: Any) -> RegressionResult:
         """The fit to the rows so far. It leaves the model as it was.
@@ -108,8 +98,7 @@ class OnlineRegression:
         `method` is "auto" (the cosine interval, but no shorter than the sandwich), "plug_in" (the
         sandwich), or any that `saib.infer` takes.
         """
-        model = copy.copy(self)
-        model._pending, model._pass = list(self._pending), copy.deepcopy(self._pass)
+        model = self._draft()
         if model._design is None and model._terms and len(model._head):
             model._design = model._new_design(model._terms)
             model._take(model._design.read(model._head))
@@ -173,6 +162,24 @@ class OnlineRegression:
 
     def __repr__(self) -> str:
         return f"OnlineRegression({self.formula!r}, loss={self._loss.name!r}, nobs={self.nobs})"
+
+    def _draft(self) -> Self:
+        model = copy.copy(self)
+        model._pending, model._pass = list(self._pending), self._pass and self._pass.copy()
+        return model
+
+    def _update(self, frame: pd.DataFrame) -> None:
+        if self._design is not None:
+            return self._take(self._design.read(frame))
+        terms = self._parse(frame)
+        fresh, missing = self._new_design(terms).complete(frame)
+        frame = tables.joined(self._head, pd.DataFrame(fresh, copy=False))
+        if len(frame) >= BLOCK:
+            frozen = self._freeze(terms, frame[:BLOCK])
+            table, self._design = frozen.read(frame), frozen
+            self._take(table)
+        self._terms, self._head, self._context = terms, frame[:BLOCK].copy(), {}
+        self._dropped += missing
 
     def _parse(self, frame: pd.DataFrame) -> Terms:
         columns = [c for c in frame if c != self._weights or str(c) in self.formula]
