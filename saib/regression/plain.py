@@ -62,7 +62,4 @@ def sgd(
                 "rescale the columns, or use saib.fit_arrays, which needs no step."
             )
         tracker.update(iterates)
-    result = tracker.infer(method, burn_in)
-    if loss != "squared":
-        result.notes.append("The intervals are for the chain's own limit, which the step biases.")
-    return result
+    return tracker.infer(method, burn_in)
