@@ -106,3 +106,16 @@ def test_every_method_covers_in_an_easy_study():
         problems.LinearRegression(1), 0.05, 20_000, methods, 500, 0, burn_in=100, options=options
     )
     assert (abs(table.coverage - 0.95) < 4 * np.sqrt(0.05 * 0.95 / 500)).all()
+
+
+@pytest.mark.parametrize(
+    ("reward_sd", "step", "entry", "bias"),
+    [(2, 0.02, ((2, 0), "down"), 0.0001), (4, 0.2, ((0, 0), "up"), -1.12)],
+)
+def test_two_steps_on_grid_world(reward_sd, step, entry, bias):
+    """A clean tie is cured. At a large step, a bias of 0.37 is turned into a larger one."""
+    world = problems.GridWorld(reward_sd)
+    order = 0.5 if reward_sd == 2 else 1
+    runs = saib.ensemble(world, step, 40_000, 20, 0, burn_in=0.25, extrapolate=2, order=order)
+    errors = (runs.average[:, 0] - world.solution)[:, world.coord(*entry)]
+    assert abs(errors.mean() - bias) < 0.005 + 4 * errors.std(ddof=1) / np.sqrt(20)

@@ -101,7 +101,7 @@ def test_error_has_the_shape_of_n_and_overflows_to_infinity():
         ({"n": 0}, "n must"),
         ({"n": []}, "n must"),
         ({"n": 1e14}, "at most"),
-        ({"burn_in": 10}, "leaves no iterate"),
+        ({"burn_in": 10}, "leaves none"),
         ({"start": [1]}, "start must"),
         ({"weight": [1, 1]}, "weight must"),
     ],
@@ -272,3 +272,12 @@ def test_the_recommended_step_reaches_the_limit_covariance(problem):
 def test_refusals(function, arguments, message):
     with pytest.raises(SaibError, match=message):
         function(*arguments)
+
+
+def test_critical_moments_of_gaussian_regression():
+    problem = problems.LinearRegression(5)
+    assert theory.critical_moment(problem, 0.3) == pytest.approx(1.5146, abs=1e-4)
+    assert theory.critical_moment(problem, problem.step_limit) == pytest.approx(2)
+    assert theory.critical_moment(problems.LinearRegression(20), 0.1) == 0
+    with pytest.raises(saib.SaibError, match="above 8"):
+        theory.critical_moment(problem, 0.05)

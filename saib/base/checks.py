@@ -48,6 +48,14 @@ def portion(value: Any, name: str, n: int) -> int:
     return int(share * n) if 0 <= share < 1 else count(value, name, least=0)
 
 
+def burn_in(value: Any, n: int) -> int:
+    """The number of iterates to drop from n, of which at least one must be left."""
+    skip = portion(value, "burn_in", n)
+    if skip >= n:
+        raise SaibError(f"burn_in={skip:,} leaves none of the {n:,} iterates. Lower it.")
+    return skip
+
+
 def level(alpha: Any) -> float:
     """The error rate of an interval or a test."""
     result = number(alpha, "alpha")

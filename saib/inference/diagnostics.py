@@ -93,11 +93,11 @@ def examine(summary: Summary) -> Health:
         )
     )
     if summary.chains is not None:
-        health.flags[_biased(summary, np.sqrt(tail.size * fit.variance / summary.n))] |= _BIAS
+        health.flags[_biased(summary, fit)] |= _BIAS
     return health
 
 
-def _biased(summary: Summary, error: Array) -> np.ndarray:
+def _biased(summary: Summary, fit: spectrum.Fit) -> np.ndarray:
     """Whether the chains disagree with the extrapolated average by too much to trust it."""
     assert summary.chains is not None and summary.powers is not None
     chains, powers = summary.chains[:, :, : summary.n // summary.size], summary.powers
@@ -109,10 +109,15 @@ def _biased(summary: Summary, error: Array) -> np.ndarray:
             # If the bias shrinks as the root of what was assumed, six times the gap is left.
             ratios = [np.divide(*np.diff(x, axis=0)[::-1]) for x in (powers**0.5, powers)]
             factor = np.interp(np.divide(*np.diff(chains.mean(2), axis=0)[::-1]), ratios, [6, 1])
+        error = np.sqrt(fit.variance / gap.shape[1])
         noise = np.sqrt(spectrum.fit(gap).variance / gap.shape[1])
         left = factor * (np.abs(gap.mean(axis=1)) - 2 * noise) / error
-    # Where the expansion fails grossly in one coordinate, the gap is no guide in the others.
-    return left > (1 if not (left > 4).any() else -np.inf)
+    # At small steps the chains share their slow noise. If they do not, the step is too large for
+    # the noise's memory, and the gap can be small by accident.
+    slow = int(np.clip(fit.corner.min() / 4, 4, 24))
+    apart = spectrum.periodogram(chains[-1] - chains[0], slow).mean(axis=1) > 3 * fit.variance
+    # Where the expansion fails grossly in one coordinate, it is no guide in the others.
+    return (left > 1) | (left > 4).any() | (apart & (fit.corner > 16)).any()
 
 
 @kernel

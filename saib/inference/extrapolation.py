@@ -14,6 +14,7 @@ import numpy as np
 from saib.base import checks
 from saib.base.checks import Array
 from saib.base.errors import SaibError
+from saib.base.jit import kernel
 from saib.inference.summary import Summary
 
 
@@ -87,6 +88,20 @@ def summarise(path: Array, skipped: int = 0, n: int | None = None) -> Summary:
     summary = Summary.of(np.asarray(path)[:n], skipped)
     if not isinstance(path, ExtrapolatedPath) or path.gaps is None:
         return summary
-    starts = np.arange(0, summary.n, summary.size)
-    sums = np.add.reduceat(path.gaps[:, skipped:n], starts, axis=1)
-    return replace(summary, chains=sums.mT / summary.counts, powers=path.powers)
+    sums = _block_sums(path.gaps, skipped, summary.n, summary.size)
+    return replace(summary, chains=sums / summary.counts, powers=path.powers)
+
+
+@kernel
+def _block_sums(gaps: Array, skipped: int, n: int, size: int) -> Array:
+    chains, _, dim = gaps.shape
+    sums = np.empty((chains, dim, -(-n // size)))
+    for k in range(chains):
+        for b in range(sums.shape[2]):
+            block = gaps[k, skipped + b * size : skipped + min((b + 1) * size, n)]
+            for i in range(dim):
+                total = 0.0
+                for t in range(len(block)):
+                    total += block[t, i]
+                sums[k, i, b] = total
+    return sums

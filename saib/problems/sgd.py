@@ -77,14 +77,22 @@ class LogisticRegression(Regression):
     logistic = True
 
 
-@cache
-def _lyapunov_exponent(dim: int, step: float) -> float:
-    """By the midpoint rule on the normal scores of g and S, which copes with log W's pole."""
-    scores = np.arange(-7, 7, 0.01) + 0.005
-    weights = np.exp(-(scores**2) / 2) / np.exp(-(scores**2) / 2).sum()
+def stretches(dim: int, step: float) -> tuple[Array, Array]:
+    """The law of ½ log W in `LinearRegression.lyapunov_exponent`, as chances and values.
+
+    It is the midpoint rule on the normal scores of g and S, which copes with log W's pole.
+    """
+    scores = np.arange(-8, 8, 0.01) + 0.005
+    weights = special.softmax(-(scores**2) / 2)
     g2 = scores[:, None] ** 2
     s = special.chdtri(dim - 1, special.ndtr(scores)) if dim > 1 else np.zeros_like(scores)
-    return float(weights @ np.log((1 - step * g2) ** 2 + step**2 * g2 * s) @ weights / 2)
+    logs = np.log((1 - step * g2) ** 2 + step**2 * g2 * s) / 2
+    return np.outer(weights, weights).ravel(), logs.ravel()
+
+
+@cache
+def _lyapunov_exponent(dim: int, step: float) -> float:
+    return float(np.dot(*stretches(dim, step)))
 
 
 @register_jitable(forceinline=True, **OPTIONS)

@@ -81,7 +81,7 @@ class Plan:
         """Say what is known against the steps before any run is made."""
         for step in self.steps:
             if self.explodes(step):
-                raise self.divergence(step, "diverges almost surely")
+                raise self.divergence(step, "diverges")
             if np.isfinite(self.bound) and self.unstable(step):
                 warn(
                     f"At step {step} the iterates have infinite variance, so no interval is valid. "

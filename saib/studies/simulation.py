@@ -57,7 +57,7 @@ def simulate(
     """
     plan = Plan.of(problem, [step], seed, start, extrapolate, order, check_divergence)
     n = checks.count(n, "n")
-    skip = _skipped(burn_in, n)
+    skip = checks.burn_in(burn_in, n)
     checks.fits_in_memory(
         (n - skip) * problem.dim * len(plan.schedules),
         "The path",
@@ -125,7 +125,7 @@ def ensemble(
         starts = checks.finite(start, "start", (reps, problem.dim))
         start = np.abs(starts).max(axis=0)
     plan = Plan.of(problem, [step], seed, start, extrapolate, order, check_divergence)
-    skips = np.array([_skipped(burn_in, time) for time in times])
+    skips = np.array([checks.burn_in(burn_in, time) for time in times])
     checks.fits_in_memory(
         2 * reps * len(times) * problem.dim, "The ensemble", "Use fewer reps or fewer times."
     )
@@ -159,10 +159,3 @@ def _snapshots(
     both = np.stack([last[:, :, ends], average], axis=1)
     combined = plan.combine(both.reshape(len(both), -1, shape[-1]), 0)
     return np.asarray(combined).reshape(both.shape[1:])
-
-
-def _skipped(burn_in: Any, n: int) -> int:
-    skip = checks.portion(burn_in, "burn_in", n)
-    if skip >= n:
-        raise SaibError(f"burn_in={skip:,} leaves none of the {n:,} iterates. Lower it.")
-    return skip

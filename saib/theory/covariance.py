@@ -14,7 +14,8 @@ from scipy import linalg
 from saib.base import checks
 from saib.base.checks import Array
 from saib.base.errors import SaibError
-from saib.problems import LinearRegression, LinearSystem, Problem
+from saib.problems import LinearSystem, Problem
+from saib.theory.markov import linear
 
 MAX_UNKNOWNS = 4096
 """The largest dense system solved: dim², times the states of a Markov chain of draws."""
@@ -28,7 +29,7 @@ def stability_limit(problem: Problem) -> float:
     >>> stability_limit(LinearRegression(8))
     0.2
     """
-    limit = _linear(problem).step_limit
+    limit = linear(problem).step_limit
     if limit is None:
         raise SaibError(
             f"{problem!r} is too large for an exact stability limit. Try saib.simulate."
@@ -64,17 +65,8 @@ def long_run_covariance(problem: Problem, step: float) -> Array:
     return _covariances(problem, step)[1]
 
 
-def _linear(problem: Problem) -> LinearRegression | LinearSystem:
-    if not isinstance(problem, LinearRegression | LinearSystem):
-        raise SaibError(
-            f"Exact second moments need a LinearSystem or LinearRegression, not {problem!r}. "
-            "Estimate them with saib.ensemble."
-        )
-    return problem
-
-
 def _covariances(problem: Problem, step: float) -> tuple[Array, Array]:
-    problem, step = _linear(problem), checks.positive(step, "step")
+    problem, step = linear(problem), checks.positive(step, "step")
     if isinstance(problem, LinearSystem):
         return _system_covariances(problem, step)
     if step >= problem.step_limit:

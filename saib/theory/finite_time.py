@@ -93,9 +93,7 @@ def _spans(n: Any, burn_in: Any) -> tuple[np.ndarray, np.ndarray]:
     times = [checks.count(time, "n") for time in np.ravel(np.array(n, dtype=object))]
     if not times or max(times) > MAX_STEPS:
         raise SaibError(f"n must be one or more counts of at most {MAX_STEPS:.0e}, not {n!r}.")
-    skips = np.array([checks.portion(burn_in, "burn_in", time) for time in times])
-    if (skips >= times).any():
-        raise SaibError(f"burn_in={burn_in} leaves no iterate at n={min(times):,}. Lower it.")
+    skips = np.array([checks.burn_in(burn_in, time) for time in times])
     return skips, times - skips
 
 

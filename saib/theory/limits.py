@@ -13,7 +13,8 @@ from saib.base import checks
 from saib.base.checks import Array
 from saib.base.errors import SaibError
 from saib.engine.steps import Decay
-from saib.problems import LinearSystem, Problem
+from saib.problems import LinearRegression, LinearSystem, Problem
+from saib.problems.sgd import stretches
 from saib.theory.markov import noise_covariance
 
 
@@ -61,7 +62,8 @@ def critical_moment(problem: Problem, step: float) -> float:
     """The p from which E|θ_n − θ*|^p grows without bound, for independent draws in one dimension.
 
     It is the positive root of E|1 − ηA|^p = 1. It is infinite if no draw expands the error, and 0
-    if the iterates have no stationary law.
+    if the iterates have no stationary law. `LinearRegression` is solved in any dimension, where
+    the answer is below 8.
 
     Examples
     --------
@@ -69,7 +71,14 @@ def critical_moment(problem: Problem, step: float) -> float:
     >>> round(critical_moment(signs, step=0.4), 6)
     2.0
     """
-    problem, step = _system(problem), checks.positive(step, "step")
+    step = checks.positive(step, "step")
+    if isinstance(problem, LinearRegression):
+        if (moment := _root(*stretches(problem.dim, step))) >= 8:  # past the quadrature's reach
+            raise SaibError(
+                f"At step {step:g} the critical moment is above 8, and is not computed."
+            )
+        return moment
+    problem = _system(problem)
     if problem.dim > 1 or problem.draws.states > 1:
         raise SaibError(
             "The critical moment is exact only for independent draws in one dimension. "
@@ -79,6 +88,11 @@ def critical_moment(problem: Problem, step: float) -> float:
     chances = problem.probabilities[problem.probabilities > 0]
     with np.errstate(divide="ignore"):  # log|1 − ηA|, which is −∞ for a draw that ends the error
         logs = np.log1p(np.where(moves < 1, -moves, moves - 2))
+    return _root(chances, logs)
+
+
+def _root(chances: Array, logs: Array) -> float:
+    """The p > 0 at which the mean of exp(p · logs) is 1."""
     if chances @ logs >= 0:
         return 0.0
     if logs.max() <= 0:

@@ -46,7 +46,7 @@ def noise_covariance(problem: Problem) -> Array:
     It is E εε' for independent draws. Markov draws add the autocovariances at every lag, in both
     directions.
     """
-    problem = _linear(problem)
+    problem = linear(problem)
     if isinstance(problem, LinearRegression):
         return np.eye(problem.dim)
     draws, noise = problem.draws, problem.noise
@@ -70,7 +70,7 @@ def bias(problem: Problem, step: float) -> Array:
     >>> bias(sticky, step=0.1).round(4)
     array([-0.1163])
     """
-    problem, step = _linear(problem), checks.positive(step, "step")
+    problem, step = linear(problem), checks.positive(step, "step")
     limit = problem.step_limit
     if step >= (limit or np.inf) or problem.explodes(step):
         known = "a smaller step" if limit is None else f"a step below {limit:.4g}"
@@ -80,7 +80,7 @@ def bias(problem: Problem, step: float) -> Array:
 
 def bias_slope(problem: Problem) -> Array:
     """The limit of `bias(problem, step) / step` as the step tends to zero."""
-    return _bias_over_step(_linear(problem), 0.0)
+    return _bias_over_step(linear(problem), 0.0)
 
 
 def _bias_over_step(problem: LinearSystem | LinearRegression, step: float) -> Array:
@@ -101,7 +101,7 @@ def _bias_over_step(problem: LinearSystem | LinearRegression, step: float) -> Ar
     return np.linalg.solve(system, kicks.ravel()).reshape(-1, dim).sum(axis=0)
 
 
-def _linear(problem: Problem) -> LinearSystem | LinearRegression:
+def linear(problem: Problem) -> LinearSystem | LinearRegression:
     if not isinstance(problem, LinearSystem | LinearRegression):
         raise SaibError(
             f"The exact answer is known for LinearSystem, LinearRegression and TD, not for "
@@ -114,7 +114,7 @@ def _transition(problem: Any) -> Array:
     if not isinstance(problem, Problem):
         states = len(checks.finite(problem, "transition", (None, None)))
         return checks.distributions(problem, "transition", (states, states))
-    problem = _linear(problem)
+    problem = linear(problem)
     if isinstance(problem, LinearRegression) or problem.draws.states == 1:
         return np.ones((1, 1))
     if isinstance(problem, TD):
