@@ -59,7 +59,7 @@ def test_agrees_with_least_squares_td_and_its_batch_means():
     errors = np.linalg.norm(batches @ inverse.T, axis=0)
     result = saib.fit_transitions(**log)
     assert result.nobs == 200_000
-    assert (abs(result.params - theta) < 0.5 * errors).all()
+    assert (abs(result.params - theta) < 1e-6 * errors).all()
     assert 0.85 < np.mean((result.conf_int().upper - result.params) / (1.96 * errors)) < 1.3
 
 

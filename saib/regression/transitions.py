@@ -1,17 +1,20 @@
 """A policy's values from logged transitions, by averaged TD(0) with no tuning.
 
 TD(0) seeks the θ at which E φδ = 0, where δ = r + γφ'·θ − φ·θ. The log first gives
-Ā = mean φ(φ − γφ')ᵀ, the features' covariance Σ, and a start. The chains then follow it in order::
+Ā = mean φ(φ − γφ')ᵀ, Σ = mean φφᵀ, and the root of its own mean update, which is least-squares TD.
+From there the chains follow the log in order::
 
     θ ← θ + η Ā⁻¹φ δ / (1 + η φᵀΣ⁻¹φ).
 
 The gain Ā⁻¹ leaves the solution as it is. It removes the features' units, and makes every direction
 forget at the same rate whatever the discount. The divisor keeps a rare state from overshooting.
-Three steps are extrapolated, because both that divisor and Markov noise bias a constant step.
+Three steps are extrapolated, because both that divisor and Markov noise distort a constant step.
+Their path gives the interval's length and the diagnostics. It is centred on the root, which differs
+from its average only by the bias that is left and by the updates not yet worked off.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -158,7 +161,7 @@ class _System:
     whitening: Array  # W, such that WᵀΣW = I
     whitened: Array  # WᵀĀW
     gain: Array  # Ā⁻ᵀ
-    start: Array
+    root: Array  # the θ at which the mean update is zero
 
     @classmethod
     def of(cls, log: _Log) -> Self:
@@ -219,7 +222,7 @@ def _survey(log: _Log, system: _System) -> tuple[float, np.ndarray]:
         lagged += whitened[:-1].T @ whitened[1:] * (len(here) / max(len(here) - 1, 1) / n)
         leverages[rows] = np.einsum("ij,ij->i", whitened, whitened)
         pulls[rows] = np.einsum("ij,ij->i", direction, difference)
-        errors = ((log.rewards[rows] - difference @ system.start) / unit) ** 2
+        errors = ((log.rewards[rows] - difference @ system.root) / unit) ** 2
         squares = (direction * system.scales) ** 2
         sums[:3] += [np.ones(len(here)), leverages[rows] * _VISITS > n, errors] @ squares
         sums[3] += errors**2 @ squares**2
@@ -236,7 +239,7 @@ def _survey(log: _Log, system: _System) -> tuple[float, np.ndarray]:
 
 
 def _run(log: _Log, system: _System, step: float) -> Summary:
-    """The chains hold θ less the start, in units of the rewards over the features."""
+    """The chains hold θ less the root, in units of the rewards over the features."""
     multiples, dim = extrapolation.halvings(True), len(log.names)
     unit, scales = np.abs(log.rewards).max() or 1.0, np.where(system.used, system.scales, 1.0)
     steps = [Decay.of(multiple * step) for multiple in multiples]
@@ -245,7 +248,7 @@ def _run(log: _Log, system: _System, step: float) -> Summary:
     for rows, here, difference in log.chunks():
         samples, whitened = np.empty((len(here), 2 * dim + 2)), here @ system.whitening
         samples[:, :dim], samples[:, dim:-2] = here @ (system.gain * scales), difference / scales
-        samples[:, -2] = (log.rewards[rows] - difference @ system.start) / unit
+        samples[:, -2] = (log.rewards[rows] - difference @ system.root) / unit
         samples[:, -1] = np.einsum("ij,ij->i", whitened, whitened)
         iterates = chains.advance(samples)
         if chains.diverged.any():
@@ -256,7 +259,8 @@ def _run(log: _Log, system: _System, step: float) -> Summary:
         for tracker, path in zip(trackers, iterates, strict=True):
             tracker.update(path)
     summary = extrapolation.combine_summaries([each.summarise() for each in trackers], multiples)
-    return summary.transform(np.diag(unit / scales), system.start)
+    summary = replace(summary, origin=-summary.offset, chains=None, powers=None)
+    return summary.transform(np.diag(unit / scales), system.root)
 
 
 def _off_policy(system: _System) -> list[Caution]:
@@ -293,7 +297,7 @@ def _time_limit(log: _Log, system: _System) -> list[Caution]:
 
 
 def _td_step(theta: Array, sample: Array, step: float, params: Any) -> None:
-    """`sample` is Ā⁻¹φ, then φ − γφ', the TD error at the start, and φᵀΣ⁻¹φ."""
+    """`sample` is Ā⁻¹φ, then φ − γφ', the TD error at the root, and φᵀΣ⁻¹φ."""
     dim, error = len(theta), sample[-2]
     for i in range(dim):
         error -= sample[dim + i] * theta[i]
