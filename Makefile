@@ -12,7 +12,8 @@ else
 PY := python
 endif
 
-.PHONY: run test lab refresh lint unit nbval papermill
+.PHONY: run test lab refresh site sweep lint unit nbval papermill
+.PHONY: regression-grid regression-memory transitions-grid
 
 run: $(READY)  ## Execute the notebooks into build/notebooks
 	@set -e; for notebook in $(NOTEBOOKS); do \
@@ -29,6 +30,21 @@ refresh: $(READY)  ## Execute the notebooks in place, to store new outputs
 	TQDM_DISABLE=1 "$(PY)" -m nbconvert --to notebook --execute --inplace \
 	    --ExecutePreprocessor.record_timing=False --CoalesceStreamsPreprocessor.enabled=True \
 	    $(NOTEBOOKS)
+
+site: $(READY)  ## Build build/site from the stored outputs
+	"$(PY)" -m sphinx -q -W --keep-going -c docs/site -d build/doctrees . build/site
+
+sweep: $(READY)  ## Run a notebook over a grid: make sweep GRID=notebooks/sweeps/steps.yml
+	"$(PY)" -m saib.sweep "$(GRID)"
+
+regression-grid: $(READY)
+	"$(PY)" benchmarks/regression_coverage.py
+
+regression-memory: $(READY)
+	"$(PY)" benchmarks/regression_memory.py
+
+transitions-grid: $(READY)
+	"$(PY)" benchmarks/transitions_coverage.py
 
 lint: $(READY)
 	"$(PY)" -m ruff check .

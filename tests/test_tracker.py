@@ -102,6 +102,11 @@ def test_shapes_and_names(ar1):
         tracker.update(frame[["b", "a"]])
 
 
+def test_a_burn_in_must_leave_enough_blocks(ar1):
+    with pytest.raises(saib.SaibError, match="blocks of 128"):
+        tracked(ar1(40_000)).infer("random_scaling", burn_in=39_800)
+
+
 def test_saved_halfway(ar1, tmp_path):
     path, first = ar1(3001, 2), saib.Tracker(2, names=["é", "b"])
     first.update(path[:1234])

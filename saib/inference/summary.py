@@ -95,7 +95,11 @@ class Summary:
     def after(self, burn_in: Any) -> Self:
         """Drop the first `burn_in` iterates, rounded up to whole blocks."""
         blocks = -(-dropped(burn_in, self.n) // self.size)
-        dropped(blocks * self.size, self.n)
+        if self.n // self.size - blocks < FEWEST:
+            raise SaibError(
+                f"burn_in={burn_in} leaves fewer than {FEWEST} of the tracker's blocks of "
+                f"{self.size:,} iterates. Lower it, or run for longer."
+            )
         return self.cut(blocks)
 
     def transform(self, matrix: Array, shift: Array | float = 0.0) -> Self:

@@ -63,11 +63,15 @@ class Custom(Problem):
         _check_signature(draw, "draw(rng, k)", 2)
         if compile and not inspect.isfunction(self.update):
             raise SaibError("update must be a plain function to be compiled. Pass compile=False.")
-        self._rehearse()
+        self._sample = self.sampler(np.random.default_rng(0))(1)[0]
+        self._rehearse(self._sample)
 
-    def _rehearse(self) -> None:
+    @property
+    def scale(self) -> float:
+        return max(super().scale, float(np.abs(self._sample).max()))
+
+    def _rehearse(self, sample: Array) -> None:
         """Run the rule once in Python, where its faults give readable errors."""
-        sample = self.sampler(np.random.default_rng(0))(1)[0]
 
         def once() -> Array:
             theta, given = self.solution + 0.37, sample.copy()

@@ -159,7 +159,7 @@ class _Study:
             for k in live:
                 path = plan.combine(iterates, k)
                 for j, n in enumerate(self.lengths):
-                    if not np.isnan(path[n - 1, 0]):
+                    if np.abs(path[n - 1]).max() <= plan.bound:  # and so not NaN
                         for case in self._on_path(path, n, single, k, replication):
                             yield k, j, *case
         if "parallel_runs" in self.methods:
