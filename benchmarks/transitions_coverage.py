@@ -22,7 +22,9 @@ SETTINGS = {
     "slow tabular": (0, 0.98, 0),
     "slow random": (10, 0.98, 0),
     "episodic": (10, 0.0, 3),
+    "two regimes": (10, 0.0, 0),
 }
+SWITCH = 1e-3  # the chance of moving between the two regimes
 
 
 def random_problem(setting, rng):
@@ -31,7 +33,13 @@ def random_problem(setting, rng):
     while True:
         mdp = problems.garnet(STATES, actions=2, branching=3, seed=rng)
         moves = (1 - lazy) * mdp.transitions + lazy * np.eye(STATES)[:, None]
-        mdp = saib.MDP(moves, mdp.rewards, 0.9, reward_sd=0.5, terminal=range(terminal))
+        rewards = mdp.rewards
+        if setting == "two regimes":  # even and odd states, which differ by 1 in reward
+            odd = np.arange(STATES) % 2
+            alike = (odd[:, None] == odd)[:, None]
+            pairs = moves.reshape(STATES, 2, -1, 2).sum(axis=3).repeat(2, axis=2)
+            moves, rewards = pairs * np.where(alike, 1 - SWITCH, SWITCH), rewards + odd[:, None]
+        mdp = saib.MDP(moves, rewards, 0.9, reward_sd=0.5, terminal=range(terminal))
         features = np.eye(STATES)
         if dim:  # an intercept, and uncentred columns in units from 0.001 to 1,000
             features = np.column_stack([np.ones(STATES), rng.random((STATES, dim - 1))])

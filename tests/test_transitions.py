@@ -105,6 +105,18 @@ def test_a_fixed_length_that_the_features_foretell_is_an_ending():
     assert np.allclose(result.params, [3.439, 2.71, 1.9, 1], atol=4 * np.sqrt(4 / 5_000))
 
 
+@pytest.mark.filterwarnings("ignore::saib.SaibWarning")  # a hundred episodes are few
+def test_long_episodes_with_a_discount_near_one_are_stable():
+    """A reward of 1 until an end that comes with chance 1/50, whatever the features."""
+    rng = np.random.default_rng(0)
+    x = np.column_stack([np.ones(5_001), rng.normal(size=(5_001, 4))])
+    result = saib.fit_transitions(x[:-1], np.ones(5_000), x[1:], rng.random(5_000) < 0.02, 0.999)
+    truth = 1 / (1 - 0.999 * 0.98)
+    error = truth / np.sqrt(100)  # of the mean of a hundred geometric lengths
+    assert abs(result.params[0] - truth) < 4 * error
+    assert error < result.conf_int().upper[0] - result.params[0] < 6 * error
+
+
 def test_an_unvisited_feature_has_no_interval_and_spares_the_others():
     with pytest.warns(SaibWarning) as caught:
         result = saib.fit_transitions(*tabular(coin(), size=3))
@@ -135,6 +147,13 @@ def test_a_policy_that_changes_is_flagged():
     rewards = np.random.default_rng(0).normal(size=20_000) + np.linspace(0, 1, 20_000)
     with pytest.warns(SaibWarning):
         assert saib.fit_transitions(*tabular(coin(), rewards)).diagnostics.flagged.all()
+
+
+def test_a_few_changes_of_regime_are_flagged():
+    regime = np.cumsum(np.random.default_rng(2).random(20_000) < 5e-4) % 2
+    with pytest.warns(SaibWarning) as caught:
+        assert saib.fit_transitions(*tabular(coin(), regime)).diagnostics.flagged.all()
+    assert "change slowly" in str(caught[0].message)
 
 
 def test_off_policy_logs():

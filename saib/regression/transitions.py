@@ -25,7 +25,7 @@ from saib.base.checks import Array
 from saib.base.errors import DivergenceError, SaibError
 from saib.engine.loop import RUNAWAY, Chains, chunk_rows, compiled
 from saib.engine.steps import Decay
-from saib.inference import extrapolation, methods
+from saib.inference import diagnostics, extrapolation, methods
 from saib.inference.report import listing
 from saib.inference.result import Caution, Result
 from saib.inference.summary import LARGEST, Summary
@@ -34,6 +34,7 @@ from saib.inference.tracker import Tracker
 MAX_FEATURES = 1_000
 _FEWEST, _FEWEST_PER_FEATURE = 200, 20
 _RELAXATIONS = 1_200  # of the fastest chain, in the whole log
+_SPANS = 50  # the fewest relaxation times of the environment itself
 _VISITS = 30  # a state that was seen less often is rare
 _DECIDING = 8  # the fewest transitions that a variance may rest on
 
@@ -95,7 +96,7 @@ def fit_transitions(
         "are for TD's solution, which is the true value only if the features can express that.",
         "The step is set from the log: a warning about the run calls for more transitions.",
     ]
-    cautions += _off_policy(system) + _time_limit(log, system)
+    cautions += _off_policy(system) + _slow(log, system) + _time_limit(log, system)
     return Result(summary, name, estimator, names=log.names, notes=notes, cautions=cautions)
 
 
@@ -231,9 +232,11 @@ def _survey(log: _Log, system: _System) -> tuple[float, np.ndarray]:
     # The gain is right only on average, so the chains must move more slowly than the states mix.
     gap = 1 - np.linalg.eigvals(lagged - np.outer(mean, mean)).real.max()
     step = np.clip(gap * min(8 / rank, 0.3), 10 / n, _RELAXATIONS / n)
-    while True:  # an update removes this share of its own δ, and must not overshoot on average
+    # An update removes a share of its own δ. It must not overshoot on average, nor at the ends of
+    # episodes, which alone pin the level of the values when the discount is near 1.
+    while True:
         shares = step * pulls / (1 + step * leverages)
-        if shares @ shares <= shares.sum():
+        if shares @ shares <= shares.sum() and shares[log.ends].sum() <= log.ends.sum():
             return step, thin
         step /= 1.25
 
@@ -272,6 +275,20 @@ def _off_policy(system: _System) -> list[Caution]:
             "The next states are not distributed like the states: the log is off-policy, or its "
             "episodes are cut off early. Unless the features can express the true values, TD's "
             "solution may be far from them."
+        )
+    ]
+
+
+def _slow(log: _Log, system: _System) -> list[Caution]:
+    """A slow regime biases every weight, even one whose own path hides it under faster noise."""
+    health = diagnostics.examine(Summary.of(np.column_stack([log.rewards, log.here @ system.root])))
+    n = len(log.rewards)
+    if not ((health.relaxation * _SPANS > n) & (health.effective < n / 3)).any():
+        return []
+    return [
+        Caution(
+            "The rewards or the states change slowly along the log, which spans too few of those "
+            "changes. If the policy and the environment stayed the same, log more transitions."
         )
     ]
 
