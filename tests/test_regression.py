@@ -283,16 +283,17 @@ def test_plots():
 
 
 @pytest.mark.filterwarnings("ignore::saib.SaibWarning")  # the run is short
-@pytest.mark.parametrize("loss", ["squared", "logistic"])
-def test_plain_sgd_is_the_recursion(loss):
-    frame = table(loss, 5000)
+@pytest.mark.parametrize("loss, n", [("squared", 300), ("squared", 9001), ("logistic", 20_003)])
+def test_plain_sgd_is_the_recursion(loss, n):
+    frame = table(loss, n)
     x, y, step = frame[["x", "z"]].to_numpy(), frame.y.to_numpy(), saib.Decay(0.1)
     theta, path = np.zeros(2), []
     for row, outcome, size in zip(x, y, step.sizes(0, len(y)), strict=True):
         fitted = special.expit(row @ theta) if loss == "logistic" else row @ theta
         path.append(theta := theta - size * (fitted - outcome) * row)
-    result = saib.sgd(x, y, loss, step=step, method="random_scaling")
-    np.testing.assert_allclose(numbers(result), numbers(saib.infer(path, "random_scaling")))
+    result, expected = saib.sgd(x, y, loss, step=step), saib.infer(path)
+    np.testing.assert_allclose(numbers(result), numbers(expected))
+    np.testing.assert_allclose(*(r.diagnostics.effective_n for r in (result, expected)), rtol=0.1)
 
 
 def test_plain_sgd_refusals():

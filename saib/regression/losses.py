@@ -121,14 +121,22 @@ def gradient_step(state: Array, row: Array, step: float, params: Params) -> None
 
 
 def plain_step(
-    theta: Array, row: Array, step: float, params: tuple[Params, Array, Indices]
+    theta: Array, row: Array, step: float, params: tuple[Params, Array, Indices, Array, Array]
 ) -> None:
-    """The rule with no weight and no safeguard. A cursor finds y, so that x need not be copied."""
-    loss, y, cursor = params
+    """The rule with no weight and no safeguard, which copies neither the rows nor the path.
+
+    The clock holds the row's number, and log₂ of the lengths of a block and of a stride. Each
+    block adds up its iterates, and each stride leaves its last.
+    """
+    loss, y, clock, sums, snapshots = params
+    t = clock[0]
+    clock[0], block, stride, outcome = t + 1, t >> clock[1], t >> clock[2], y[t]
     u = 0.0
     for i in range(len(theta)):
         u += theta[i] * row[i]
-    move = step * _row(u, y[cursor[0]], loss, False)[0]
-    cursor[0] += 1
+    move = step * _row(u, outcome, loss, False)[0]
     for i in range(len(theta)):
         theta[i] -= move * row[i]
+        sums[block, i] += theta[i]
+    for i in range(len(theta) * ((t + 1) >> clock[2] > stride)):
+        snapshots[stride, i] = theta[i]
