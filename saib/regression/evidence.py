@@ -86,8 +86,10 @@ def _path(model: OnePass, slopes: Array, reach: Array) -> Summary:
         path = Summary.of((pulls - pulls.mean(axis=0)) @ reach.T)
         return replace(path, origin=path.origin + model.basis @ model.centre)
     groups = model.tracker.summarise()
-    level = (groups.origin[: model.dim] + model.shift)[:, None]
-    sums = (groups.means[: model.dim] + level) * groups.counts * GROUP
+    counts = groups.counts * GROUP
+    streamed = np.clip(counts.cumsum() - model.pilot_rows, 0, counts)
+    sums = (groups.means + groups.origin[:, None])[: model.dim] * counts
+    sums += np.outer(model.shift, streamed)
     size = groups.size * GROUP
     blocks, starts = np.unique(model.places // size, return_index=True)
     sums[:, blocks] += np.add.reduceat(pulls, starts).T

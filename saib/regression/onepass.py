@@ -62,7 +62,8 @@ class OnePass:
     centre: Array  # the estimate at the last restart
     hessian: Array  # summed over the rows that the chains saw
     outer: Array  # and likewise the gradients' outer products
-    # For each group of rows: its mean of −gradient at `centre`, less `shift`; then of x and y.
+    # For each group of rows: its mean of −gradient at `centre`, less `shift` (0 in the pilot,
+    # which is kept); then its means of x and y.
     tracker: Tracker
     shift: Array
     overflow: int = 0  # rows that should have been kept, when there was no room
@@ -107,11 +108,13 @@ class OnePass:
         """Move `centre` to the estimate, and return the Hessian of all rows."""
         summary = self.tracker.summarise()
         rows = summary.n * GROUP
+        streamed = max(rows - self.pilot_rows, 1)
         ridge = pilot.Quadratic(self.ridge * np.eye(self.dim), self.anchor)
-        pull = rows * (summary.average[: self.dim] + self.shift) - ridge.gradient(self.centre)
+        pull = rows * summary.average[: self.dim] + streamed * self.shift
+        pull -= ridge.gradient(self.centre)
         rest = pilot.Quadratic(self.hessian + ridge.hessian, self.centre, pull)
         theta, hessian = pilot.minimise(self.loss, self.kept, rest, self.centre, tolerance)
-        self.shift = self.shift - self.hessian @ (theta - self.centre) / rows
+        self.shift = self.shift - self.hessian @ (theta - self.centre) / streamed
         self.centre = theta
         return hessian
 
