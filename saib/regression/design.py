@@ -205,9 +205,11 @@ class Design:
             if factor is left and self.loss.name == "logistic":
                 self.levels[left.expr] = two_labels(left.expr, as_series(value), declared)
             elif factor is left and (categorical or len(as_numbers(value, left.expr)) != 1):
+                given = as_series(parts_of(value)[0])
+                odd = given.iloc[np.argmin(np.isfinite(pd.to_numeric(given, errors="coerce")))]
                 raise SaibError(
                     f"The {self.loss.name} loss needs one number for each row, and {left.expr!r} "
-                    f"holds values such as {as_series(parts_of(value)[0]).iloc[0]!r}. Convert them "
+                    f"holds values such as {odd!r}. Convert them "
                     '(look for decimal commas), or for two labels use loss="logistic".'
                 )
             elif factor is not left and (categorical or declared):

@@ -46,6 +46,8 @@ class OnlineRegression:
     levels
         Each column's levels, baseline first, where the first rows may not show them all.
 
+    Examples
+    --------
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 20_000))
     >>> model = OnlineRegression("y ~ x")
     >>> model.update(pd.DataFrame({"x": x, "y": 1 + 2 * x + noise}))
