@@ -158,6 +158,6 @@ def _in_range(
         )
     c, step, p = lyapunov_constants(problem), checks.positive(step, "step"), _order(p, "p", 2)
     q = p if q is None else _order(q, "q", p)
-    if step > (limit := min(c.max_step, c.c_A / q)):
+    if step > (limit := min(c.max_step, c.c_A / q)) * (1 + 1e-9):  # the limit itself is rounded
         raise SaibError(f"For q={q:g} the bound needs a step of at most {limit:.6g}, not {step:g}.")
     return c, step, checks.count(n, "n", least=0), p, q
