@@ -21,7 +21,8 @@ run: $(READY)  ## Execute the notebooks into build/notebooks
 	    "$(PY)" -m papermill -k python3 --cwd $$(dirname $$notebook) $$notebook build/$$notebook; \
 	done
 
-test: lint unit nbval papermill  ## Everything that CI checks
+test: lint  ## Everything that CI checks
+	$(MAKE) -j2 nbval unit papermill site
 
 lab: $(READY)  ## Open JupyterLab
 	"$(PY)" -m jupyterlab notebooks
@@ -38,13 +39,13 @@ sweep: $(READY)  ## Run a notebook over a grid: make sweep GRID=notebooks/sweeps
 	"$(PY)" -m saib.sweep "$(GRID)"
 
 regression-grid: $(READY)
-	"$(PY)" benchmarks/regression_coverage.py
+	"$(PY)" tests/benchmarks/regression_coverage.py
 
 regression-memory: $(READY)
-	"$(PY)" benchmarks/regression_memory.py
+	"$(PY)" tests/benchmarks/regression_memory.py
 
 transitions-grid: $(READY)
-	"$(PY)" benchmarks/transitions_coverage.py
+	"$(PY)" tests/benchmarks/transitions_coverage.py
 
 lint: $(READY)
 	"$(PY)" -m ruff check .
@@ -53,7 +54,7 @@ lint: $(READY)
 	lint-imports
 
 unit: $(READY)
-	"$(PY)" -m pytest -q --doctest-modules saib tests -m "not papermill"
+	"$(PY)" -m pytest -q --doctest-modules saib tests --ignore tests/benchmarks -m "not papermill"
 
 nbval: $(READY)
 	"$(PY)" -m pytest -q --nbval --nbval-current-env $(NOTEBOOKS)

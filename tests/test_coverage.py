@@ -53,7 +53,7 @@ def test_the_table_is_a_loop_over_infer(method, burn_in):
             path.append(theta)
         results.append(saib.infer(path, method, burn_in))
     lower, upper = np.array([result.conf_int(0.3) for result in results]).T
-    covered = (lower.T <= problem.solution) & (problem.solution <= upper.T)
+    covered = (problem.solution >= lower.T) & (problem.solution <= upper.T)
     flagged = np.array([result.diagnostics.flagged for result in results])
     table = saib.coverage_study(
         problem, [0.1, 0.02], [900, 700], method, 12, 4, alpha=0.3, burn_in=burn_in

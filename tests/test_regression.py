@@ -46,7 +46,7 @@ def streamed(frame, size, formula=FORMULA, **settings):
 
 @pytest.fixture(scope="module")
 def grid():
-    file = Path(__file__).parents[1] / "benchmarks/regression_coverage.py"
+    file = Path(__file__).parents[1] / "tests/benchmarks/regression_coverage.py"
     spec = importlib.util.spec_from_file_location("grid", file)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return module

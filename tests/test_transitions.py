@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import saib
 from saib import SaibError, SaibWarning
 
-grid = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/transitions_coverage.py"))
+grid = runpy.run_path(str(Path(__file__).parents[1] / "tests/benchmarks/transitions_coverage.py"))
 
 
 def make(setting="episodic", n=20_000, seed=0):

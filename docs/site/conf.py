@@ -13,7 +13,7 @@ myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
-napoleon_use_ivar = True
+napoleon_custom_sections = [("Attributes", "params_style")]
 
 html_theme_options = {"page_width": "1240px", "sidebar_width": "270px", "font_size": "16px"}
 html_static_path = ["custom.css"]

@@ -1,6 +1,6 @@
 """Coverage of `saib.fit_transitions`, with default settings, of the exact TD solution.
 
-    python benchmarks/transitions_coverage.py [--n 1e6 1e4] [--reps 100] [--settings tabular ...]
+    python tests/benchmarks/transitions_coverage.py [--n 1e6 1e4] [--reps 100] [--settings tabular]
 
 Prints the table of docs/transitions.md. Every run draws a new 50-state MDP, with discount 0.9.
 """

@@ -1,6 +1,6 @@
 """Coverage of `saib.fit` with default settings, against a full-batch fit of the same loss.
 
-    python benchmarks/regression_coverage.py [flights] [resamples] [d5] [d20] [--reps 400]
+    python tests/benchmarks/regression_coverage.py [flights] [resamples] [d5] [d20] [--reps 400]
 
 Prints the tables of docs/regression.md. The full-batch fits use only NumPy and SciPy.
 """
