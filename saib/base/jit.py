@@ -12,9 +12,14 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
 
-def kernel(function: F) -> F:
+def kernel(function: F, nogil: bool = True) -> F:
     """Compile on first use, release the GIL, and cache on disk where a folder is writable."""
     try:
-        return numba.njit(function, cache=True, nogil=True, **OPTIONS)
+        return numba.njit(function, cache=True, nogil=nogil, **OPTIONS)
     except RuntimeError:  # numba found no writable cache folder
-        return numba.njit(function, nogil=True, **OPTIONS)
+        return numba.njit(function, nogil=nogil, **OPTIONS)
+
+
+def brief(function: F) -> F:
+    """A kernel that keeps the GIL, because handing it over would take longer than the work."""
+    return kernel(function, nogil=False)

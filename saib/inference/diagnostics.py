@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from saib.base.checks import Array, Indices
-from saib.base.jit import kernel
+from saib.base.jit import brief
 from saib.inference import spectrum
 from saib.inference.methods import Spread
 from saib.inference.summary import FEWEST, Summary
@@ -120,7 +120,7 @@ def _biased(summary: Summary, fit: spectrum.Fit) -> np.ndarray:
     return (left > 1) | (left > 4).any() | (apart & (fit.corner > 16)).any()
 
 
-@kernel
+@brief
 def _moments(values: Array) -> tuple[float, float]:
     mean = square = 0.0
     for value in values:
@@ -131,7 +131,7 @@ def _moments(values: Array) -> tuple[float, float]:
     return mean, square / len(values)
 
 
-@kernel
+@brief
 def _transient(means: Array) -> int:
     """The blocks that the slowest coordinate needs to forget its start.
 
@@ -154,7 +154,7 @@ def _transient(means: Array) -> int:
     return longest
 
 
-@kernel
+@brief
 def _examine(
     means: Array,
     squares: Array,
@@ -205,13 +205,13 @@ def _examine(
     return relaxation, effective, flags
 
 
-@kernel
+@brief
 def _variance(means: Array, squares: Array, size: int) -> float:
     """The variance of the iterates in some full blocks."""
     return _moments(means)[1] + _moments(squares)[0] / size
 
 
-@kernel
+@brief
 def _judge(
     variance: Array, memory: float, relaxation: Array, flags: Indices
 ) -> tuple[Array, Indices]:

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import fft
 
 from saib.base.checks import Array
-from saib.base.jit import kernel
+from saib.base.jit import brief
 
 WIDEST, NARROWEST = 128, 32  # windows
 MOST_TERMS = 48
@@ -51,7 +51,7 @@ def fit(series: Array, slowest: float = 0.0) -> Fit:
     return Fit(*_fit(periodogram(series, WIDEST), _CORNERS, _LOG_SHAPES, highest))
 
 
-@kernel
+@brief
 def _fit(powers: Array, corners: Array, log_shapes: Array, highest: float) -> Array:
     result = np.empty((4, len(powers)))
     for i, power in enumerate(powers):
@@ -70,7 +70,7 @@ def _fit(powers: Array, corners: Array, log_shapes: Array, highest: float) -> Ar
     return result
 
 
-@kernel
+@brief
 def _level(power: Array, first: int, last: int, corner: float) -> float:
     """The estimate of σ² from coefficients `first` to `last`, with the roll-off undone."""
     total, slope = 0.0, 1 / corner**2
@@ -79,7 +79,7 @@ def _level(power: Array, first: int, last: int, corner: float) -> float:
     return total / (last - first)
 
 
-@kernel
+@brief
 def _corner(power: Array, corners: Array, log_shapes: Array) -> float:
     window = len(power)
     plain = _level(power, 0, window, np.inf)
@@ -92,7 +92,7 @@ def _corner(power: Array, corners: Array, log_shapes: Array) -> float:
     return best
 
 
-@kernel
+@brief
 def _flat(power: Array, corner: float) -> bool:
     """Whether no group of the lowest coefficients stands above the fit, at about the 1% level."""
     window, low = len(power), 2

@@ -14,7 +14,7 @@ import numpy as np
 from saib.base import checks
 from saib.base.checks import Array
 from saib.base.errors import SaibError
-from saib.base.jit import kernel
+from saib.base.jit import brief, kernel
 
 BLOCKS = 512
 FEWEST = 10
@@ -160,7 +160,7 @@ def first_wild(values: Array) -> int:
     return -1
 
 
-@kernel
+@brief
 def _average(means: Array, size: int, n: int) -> Array:
     totals = np.zeros(len(means))
     for i in range(len(means)):

@@ -206,7 +206,8 @@ class Design:
                 self.levels[left.expr] = two_labels(left.expr, as_series(value), declared)
             elif factor is left and (categorical or len(as_numbers(value, left.expr)) != 1):
                 given = as_series(parts_of(value)[0])
-                odd = given.iloc[np.argmin(np.isfinite(pd.to_numeric(given, errors="coerce")))]
+                numbers = pd.to_numeric(given.astype(object), errors="coerce")
+                odd = given.iloc[np.argmin(np.isfinite(numbers))]
                 raise SaibError(
                     f"The {self.loss.name} loss needs one number for each row, and {left.expr!r} "
                     f"holds values such as {odd!r}. Convert them "
