@@ -26,6 +26,7 @@ def stability_limit(problem: Problem) -> float:
 
     Examples
     --------
+    >>> from saib.problems import LinearRegression
     >>> stability_limit(LinearRegression(8))
     0.2
     """
@@ -45,6 +46,7 @@ def stationary_covariance(problem: Problem, step: float) -> Array:
 
     Examples
     --------
+    >>> from saib.problems import LinearRegression
     >>> stationary_covariance(LinearRegression(1), step=0.5)
     array([[1.]])
     """
@@ -59,6 +61,7 @@ def long_run_covariance(problem: Problem, step: float) -> Array:
 
     Examples
     --------
+    >>> from saib.problems import LinearRegression
     >>> long_run_covariance(LinearRegression(1), step=0.5)
     array([[3.]])
     """

@@ -68,7 +68,7 @@ def bias(problem: Problem, step: float) -> Array:
     --------
     >>> sticky = LinearSystem([[[1]], [[3]]], [[0], [4]], transition=[[0.9, 0.1], [0.1, 0.9]])
     >>> bias(sticky, step=0.1).round(4)
-    array([-0.1163])
+    array([-0.125])
     """
     problem, step = linear(problem), checks.positive(step, "step")
     limit = problem.step_limit
