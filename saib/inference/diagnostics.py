@@ -51,6 +51,7 @@ class Health(NamedTuple):
     relaxation: Any  # in iterates; only an upper bound if the blocks' squares are not known
     failed: Any  # the bits of the checks that failed
     measured: tuple[Array, ...] = ()  # the relaxation time and the effective n, if they are known
+    two_valued: bool = False  # whether some coordinate has memory and takes only two values
 
     def diagnose(self, variance: Array, window: float = np.inf) -> Indices:
         """The checks that fail for a variance whose method bears relaxation times to `window`."""
@@ -86,7 +87,7 @@ def diagnose(blocks: Blocks, runs: int = 1) -> Health:
     """Check the iterates that are averaged, in one run or in several `Blocks.stacked`."""
     (firsts, slowest), dim = transient_of(blocks, runs), len(blocks.origin) // runs
     pooled = np.tile(epochs.pooled(dim), runs)
-    relaxation, effective, failed, cosines, *fit = blocks.by_slabs(
+    relaxation, effective, failed, two_valued, cosines, *fit = blocks.by_slabs(
         _diagnose_coordinates, firsts, slowest, pooled
     )
     moving = failed != Check.CONSTANT.value
@@ -107,7 +108,8 @@ def diagnose(blocks: Blocks, runs: int = 1) -> Health:
         failed |= extrapolation.diagnose_bias(blocks, spectrum.Fit(*fit))
     elif blocks.parallel is not None and _share_noise(blocks):
         failed |= Check.SHARED
-    return Health(relaxation, failed, (relaxation, effective) if _knows_spread(blocks) else ())
+    measured = (relaxation, effective) if _knows_spread(blocks) else ()
+    return Health(relaxation, failed, measured, two_valued=bool(two_valued.any()))
 
 
 def _knows_spread(blocks: Blocks) -> bool:
@@ -129,8 +131,8 @@ def _diagnose_coordinates(
 ) -> tuple[Any, ...]:
     """What each coordinate shows by itself, from its block in `firsts` on.
 
-    The answer is the relaxation time, the effective n, the failed checks, the cosines of the
-    `pooled` coordinates, and then the fields of a `spectrum.Fit`.
+    The answer is the relaxation time, the effective n, the failed checks, whether it takes only two
+    values, the cosines of the `pooled` coordinates, and then the fields of a `spectrum.Fit`.
     """
     n, size, means = blocks.n, blocks.size, blocks.full
     counts = n // size - firsts
@@ -171,16 +173,20 @@ def _diagnose_coordinates(
         # The type gives the spacing even of two values, which could otherwise record an event.
         spacing = 2.0 ** (np.frexp(blocks.origin + settled.offset)[1] - blocks.precision)
         failed[variance < (_COARSE * spacing) ** 2] |= Check.COARSE.value
+    two_valued = np.zeros(len(means), dtype=bool)
     if (on_grid := grid.spacing > 0).any():
         if _knows_spread(blocks):
             narrow = (variance < (_COARSE * grid.spacing) ** 2) & (usual > _MEMORY)
             for i in np.flatnonzero(narrow):
-                if _looks_rounded(blocks.select(slice(i, i + 1)).cut(firsts[i]), grid.spacing[i]):
+                row = blocks.select(slice(i, i + 1)).cut(firsts[i])
+                levels, third = _third_values(row, grid.spacing[i])
+                two_valued[i] = not third.any()
+                if third.any() and _strays_to_both_sides(levels, third):
                     failed[i] |= Check.COARSE
         suspect = (failed & SIGNS_OF_A_STALL > 0) | (grid.changes < _FEWEST_CHANGES)
         failed[on_grid & (grid.resting_late > _STALLED) & suspect] |= Check.STALLED
     failed[constant] = Check.CONSTANT.value
-    return relaxation, effective, failed, cosines[pooled], *fit
+    return relaxation, effective, failed, two_valued, cosines[pooled], *fit
 
 
 def _settled(blocks: Blocks, firsts: Indices) -> _Settled:
@@ -197,15 +203,12 @@ def _settled(blocks: Blocks, firsts: Indices) -> _Settled:
     return _Settled(offset=level, variance=variance, early=early, late=late)
 
 
-def _looks_rounded(row: Blocks, spacing: float) -> bool:
-    """Whether one coordinate, which keeps to a few points of a grid, looks like a rounded path.
+def _third_values(row: Blocks, spacing: float) -> tuple[Array, Array]:
+    """For one coordinate on a grid, each block's mean and its count of values other than 0 and 1.
 
-    Exact values lie on grids too. Number the points so that the nearest to the mean is 0, and the
-    next nearest is 1. The record of an event takes only these two values. A count that is mostly 0
-    also takes 2. But a rounded path strays to both sides, and so its third value is −1.
-
-    The blocks do not say which values they hold. But x(x − 1) is zero at 0 and 1, so its sum counts
-    the third values. Those of a count fall in blocks with high means, and a rounded path's do not.
+    The points of the grid are numbered so that the nearest to the mean is 0, and the next nearest
+    is 1. The blocks do not say which values they hold. But x(x − 1)/2 is 0 at those two points and
+    1 at their neighbours, so its sum counts the third values.
     """
     means = row.full[0] / spacing  # The origin is an iterate, and so a point of the grid.
     means -= np.rint(means.mean())
@@ -214,10 +217,16 @@ def _looks_rounded(row: Blocks, spacing: float) -> bool:
     third = row.size * means * (means - 1) / 2
     if row.squares is not None:
         third += row.squares[0, : len(means)] / spacing**2 / 2
-    if not (third := np.rint(third)).any():
-        return False
+    return means, np.rint(third)
+
+
+def _strays_to_both_sides(means: Array, third: Array) -> bool:
+    """Whether the third values are those of a rounded path, since exact values lie on grids too.
+
+    A count that is mostly 0 also takes 2, in blocks with high means. A rounded path takes −1.
+    """
     # The correlation's standard error is 1/√blocks, and a count's is well above that.
-    third -= third.mean()
+    third = third - third.mean()
     return bool(third @ means <= np.linalg.norm(third) * means.std())
 
 

@@ -29,6 +29,11 @@ _UNCHECKED = (
     "was not checked: only the chains of an extrapolation show it, and a slice or a DataFrame of "
     "an extrapolated path has lost them."
 )
+# This is no warning, because the exact record of an event can be the very same numbers.
+_TWO_VALUES = (
+    "A coordinate takes only two values, which are read as the exact record of an event. If they "
+    "are rounded iterates, their average misses the true level, so record more digits."
+)
 
 
 class Average(NamedTuple):
@@ -46,6 +51,8 @@ class Average(NamedTuple):
             notes = [_EPOCHS if blocks.epoch else _LIMIT, _UNCHECKED]
         else:
             notes = [_EPOCHS if blocks.epoch else _EXTRAPOLATED]
+        if isinstance(self.source, sources.Path) and self.source.health.two_valued:
+            notes.append(_TWO_VALUES)
         return {
             "estimate": blocks.average,
             "source": self.source,
