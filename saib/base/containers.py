@@ -18,11 +18,12 @@ from saib.base.errors import SaibError
 FULL_PRECISION = 53  # the significant bits of a float64
 _BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 _PLAIN_ITEMS = {bool, int, float, str, bytes, type(None), np.float64, np.int64, np.ndarray}
+_OWN_CONTAINERS = np.ndarray, np.generic, pd.Series, pd.DataFrame, pd.Index
 
 
 def unwrapped(values: Any) -> Any:
     """The same values in NumPy's or pandas' containers, also inside lists, tuples and dicts."""
-    if isinstance(values, np.ndarray | np.generic | pd.Series | pd.DataFrame | pd.Index):
+    if type(values) in _PLAIN_ITEMS or isinstance(values, _OWN_CONTAINERS):
         return values
     if isinstance(values, list | tuple):
         if set(map(type, values)) <= _PLAIN_ITEMS:

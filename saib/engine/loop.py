@@ -182,7 +182,7 @@ class Chains:
     ) -> None:
         """`start` is (dim,), or one for each chain. Every chain gets a copy of `state`."""
         self.loop, self.params, self.steps, self.bound = loop, params, steps, float(bound)
-        self.thetas = np.broadcast_to(start, (len(steps), start.shape[-1])).copy()
+        self.thetas = np.full((len(steps), start.shape[-1]), start)
         self.states = np.array([state] * len(steps), dtype=np.float64)
         self.done = 0
         self.diverged = np.zeros(len(steps), dtype=np.int64)

@@ -12,6 +12,7 @@ docs/measured/intervals.md.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -88,6 +89,11 @@ def powers_of(steps: Any, order: float) -> Array:
 
 def weights(powers: Array) -> Array:
     """The weights that evaluate the chains' interpolating polynomial at step 0."""
+    return _weights(*powers.tolist()).copy()
+
+
+@lru_cache  # A study asks for the same weights several times in every run.
+def _weights(*powers: float) -> Array:
     return np.linalg.solve(np.vander(powers, increasing=True).T, np.eye(len(powers))[0])
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _FEW_COORDINATES = 32  # up to here, `apply` finds at once all the slopes that a `trace` needs
 _TRACE_POINTS = 60
+_ENDS = pd.Index(["lower", "upper"])  # Making these labels would take most of `conf_int`'s time.
 
 
 class WaldTest(NamedTuple):
@@ -348,8 +349,7 @@ class Result:
         warn(str(flag))
 
     def _intervals(self, alpha: float) -> pd.DataFrame:
-        lower, upper = self._ends(alpha)
-        return pd.DataFrame({"lower": lower, "upper": upper}, self.names)
+        return pd.DataFrame(np.column_stack(self._ends(alpha)), self.names, _ENDS.copy())
 
     def _ends(self, alpha: float) -> tuple[Array, Array]:
         half = self._assessment.half_length(alpha)

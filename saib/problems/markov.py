@@ -80,22 +80,28 @@ def stationary_law(transition: Array) -> Array:
 
     It never subtracts, so a rare state keeps its relative accuracy, and stays above zero.
     """
-    return _eliminate(np.array(transition, order="C"))
+    law = np.ones(len(transition))
+    _eliminate(np.array(transition, order="C"), law)
+    return law
 
 
 @kernel
-def _eliminate(P: Array) -> Array:
+def _eliminate(P: Array, law: Array) -> None:
     for last in range(len(P) - 1, 0, -1):
-        leaving = P[last, :last].sum()
+        leaving = 0.0
+        for j in range(last):
+            leaving += P[last, j]
         for i in range(last):
             P[i, last] = share = P[i, last] / leaving
             for j in range(last):
                 P[i, j] += share * P[last, j]
-    law = np.ones(len(P))
     for j in range(1, len(P)):
-        law[j] = (law[:j] * P[:j, j]).sum()
-        law[: j + 1] /= law[: j + 1].sum()
-    return law
+        arriving = 0.0
+        for i in range(j):
+            arriving += law[i] * P[i, j]
+        law[j] = arriving
+        for i in range(j + 1):  # The first j summed to 1, and the first j + 1 now do.
+            law[i] /= 1 + arriving
 
 
 @kernel

@@ -156,7 +156,7 @@ def _snapshots(
             rows = marks[inside] - done - 1
             last[:, r, inside] = iterates[:, rows]
             if len(rows):
-                sums[:, r, inside] = total + iterates.cumsum(axis=1)[:, rows]
+                sums[:, r, inside] = total + iterates[:, : rows[-1] + 1].cumsum(axis=1)[:, rows]
             total = total + np.einsum("cti->ci", iterates)[:, None]
             done += len(samples)
     ends, begins = marks.searchsorted(times), marks.searchsorted(skips)
