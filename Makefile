@@ -15,6 +15,8 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 # Tools are called by their full path, because macOS's make 3.81 does not search an exported PATH.
 PY := $(BIN)python
+# Container images often set this. Every notebook and test worker would then compile saib anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Notebooks run one on each core, except that one which times things has the machine to itself.
 RUN = "$(PY)" -m saib.runner $(NOTEBOOKS) --alone $(wildcard notebooks/*_speed.ipynb)
@@ -31,8 +33,8 @@ run: $(READY)  ## Execute the notebooks into build/notebooks
 	@mkdir -p build && ln -sfn ../docs build/docs  # for their links to the manual
 	@$(RUN)
 
-test: lint  ## Everything that CI checks, except audit, browser and torch
-	$(MAKE) -j2 nbval unit links papermill
+test: $(READY)  ## Everything that CI checks, except audit, browser and torch
+	$(MAKE) -j2 lint nbval unit links papermill
 
 lab: $(READY)  ## Open JupyterLab on the whole checkout, so that links to the manual work
 	"$(PY)" -m jupyterlab --ServerApp.root_dir=. \
@@ -66,14 +68,14 @@ lint: $(READY)
 	"$(BIN)lint-imports"
 
 unit: $(READY)
-	$(ONE_THREAD) --doctest-modules saib tests --ignore tests/benchmarks \
+	$(SHARED) --dist loadfile --doctest-modules saib tests --ignore tests/benchmarks \
 	    -m "not (papermill or links or browser)"
 
 nbval: $(READY)  # loadfile keeps a notebook's cells in one process, in their order
 	$(SHARED) --dist loadfile $(NBVAL) $(NOTEBOOKS)
 
-papermill: $(READY)
-	$(SHARED) tests -m papermill
+papermill: $(READY)  # Each worker imports every file that it is given, so it gets only these.
+	$(SHARED) $$(grep -rl --include='test_*.py' mark.papermill tests) -m papermill
 
 links: site  ## Follow every internal link, on the site and in JupyterLab
 	$(PYTEST) tests/test_site.py -m links

@@ -190,7 +190,9 @@ def test_runs_with_other_parameters(path, tmp_path):
     assert set(papermill.inspect_notebook(str(path))) == set(known)
     anywhere = path.parent.name == "templates" or path.name.startswith("00")
     folder = tmp_path if anywhere else path.parent
-    papermill.execute_notebook(path, tmp_path / "out.ipynb", trial, cwd=folder, progress_bar=False)
+    # By default papermill saves the whole notebook, with its figures, twice for each cell.
+    quietly = {"progress_bar": False, "request_save_on_cell_execute": False}
+    papermill.execute_notebook(path, tmp_path / "out.ipynb", trial, cwd=folder, **quietly)
 
 
 @pytest.mark.papermill

@@ -64,7 +64,7 @@ class Task(NamedTuple):
         return log, episode
 
 
-@numba.njit
+@numba.njit(cache=True)
 def _play(first, habit, chances, successors, limit, rng):
     rows = []
     for episode in range(len(first)):
@@ -171,7 +171,7 @@ TILINGS, TILES = 4, 9
 WIDTH = TILINGS * TILES**2
 
 
-@numba.njit
+@numba.njit(cache=True)
 def tiles(position, velocity):
     """The tile of each tiling that holds a state of MountainCar."""
     found = np.empty(TILINGS, np.int64)
@@ -182,7 +182,7 @@ def tiles(position, velocity):
     return found
 
 
-@numba.njit
+@numba.njit(cache=True)
 def _drive(episodes, rng):
     """Gymnasium's MountainCar, pushed the way that it moves, but at random one time in five."""
     rows = []
