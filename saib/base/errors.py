@@ -35,5 +35,6 @@ def warn(message: str) -> None:
 def progress_bar(shown: bool, **look: Any) -> tqdm:
     """It appears after a second. Leaving `disable` unset lets TQDM_DISABLE=1 silence it."""
     # Jupyter shows stderr in red, and keeps an empty strip where a bar has erased itself.
-    look |= {"leave": True, "file": sys.stdout} if "ipykernel" in sys.modules else {"leave": False}
+    in_jupyter = type(sys.stdout).__module__.startswith("ipykernel.")
+    look |= {"leave": True, "file": sys.stdout} if in_jupyter else {"leave": False}
     return tqdm(delay=1, **look, **({} if shown else {"disable": True}))
