@@ -22,8 +22,12 @@ unexport PYTHONDONTWRITEBYTECODE
 RUN = "$(PY)" -m saib.runner $(NOTEBOOKS) --alone $(wildcard notebooks/*_speed.ipynb)
 PYTEST = "$(PY)" -m pytest -q
 # The checks of `make test` run side by side, so BLAS threads would only compete with them.
-ONE_THREAD = OMP_NUM_THREADS=1 $(PYTEST)
+ONE_THREAD = OMP_NUM_THREADS=1 $(KEEP_MEMORY) $(PYTEST)
 SHARED = $(ONE_THREAD) -n logical --maxprocesses 4
+# So would the threads of a notebook's studies. The unit tests keep theirs, and test them.
+SHARED_NOTEBOOKS = NUMBA_NUM_THREADS=1 $(SHARED)
+# glibc then keeps freed arrays of up to 32 MB for the next run, which saves a tenth of a study.
+KEEP_MEMORY = MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456
 NBVAL = --nbval --nbval-current-env
 
 .PHONY: run test lab refresh site sweep lint unit nbval papermill links browser audit torch
@@ -72,10 +76,10 @@ unit: $(READY)
 	    -m "not (papermill or links or browser)"
 
 nbval: $(READY)  # loadfile keeps a notebook's cells in one process, in their order
-	$(SHARED) --dist loadfile $(NBVAL) $(NOTEBOOKS)
+	$(SHARED_NOTEBOOKS) --dist loadfile $(NBVAL) $(NOTEBOOKS)
 
 papermill: $(READY)  # Each worker imports every file that it is given, so it gets only these.
-	$(SHARED) $$(grep -rl --include='test_*.py' mark.papermill tests) -m papermill
+	$(SHARED_NOTEBOOKS) $$(grep -rl --include='test_*.py' mark.papermill tests) -m papermill
 
 links: site  ## Follow every internal link, on the site and in JupyterLab
 	$(PYTEST) tests/test_site.py -m links

@@ -3,12 +3,14 @@ import threading
 import tracemalloc
 from pathlib import Path
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
 
 import saib
 from saib import problems
+from saib.base import errors
 from saib.engine import seeds
 
 PUBLISHED = ["random_scaling", "spectral_variance", "batch_means"]
@@ -165,6 +167,30 @@ def test_memory_does_not_grow_with_replications():
     # From 1,600 runs on, the batches that are judged together have their full size.
     # Keeping the 45 numbers of each of 1,800 more runs would take 650 kB.
     assert peak(3400) < peak(1600) + 200_000
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_numbas_number_of_threads_is_the_default(count, monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", count)
+    threads, together = set(), threading.Barrier(count, timeout=60)
+
+    def draw(rng, k):
+        if (thread := threading.current_thread()).name.startswith("saib") and thread not in threads:
+            threads.add(thread)
+            together.wait()
+        return rng.normal(size=k)
+
+    problem = problems.Custom(lambda theta, z, step: z, draw, 0, compile=False)
+    saib.ensemble(problem, 0.1, 200, 32, 0)
+    assert len(threads) == count
+
+
+def test_outside_jupyter_a_progress_bar_stays_out_of_the_output(capsys):
+    import ipykernel  # noqa: F401 (importing it does not make this process a kernel)
+
+    with errors.progress_bar(True, total=1) as bar:
+        bar.refresh()
+    assert capsys.readouterr().out == ""
 
 
 def test_ctrl_c_stops_the_workers_within_a_run():

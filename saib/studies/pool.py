@@ -1,11 +1,12 @@
 """Share replications among workers, and get their results back in order."""
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
+
+import numba
 
 from saib.base import checks
 from saib.base.errors import SaibError, progress_bar
@@ -20,8 +21,8 @@ _IN_FLIGHT = 64  # batches, unless the workers need more: four for each of 16 wo
 
 
 def cores() -> int:
-    """The cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may use, unless the variable NUMBA_NUM_THREADS gives a number."""
+    return numba.config.NUMBA_NUM_THREADS
 
 
 @contextmanager
