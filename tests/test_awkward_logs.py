@@ -1,9 +1,8 @@
 """Logs that once gave a wrong answer, a needless warning or a refusal."""
 
 import re
-import runpy
-from pathlib import Path
 
+import logged_tasks as tasks
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,9 +10,8 @@ import pytest
 import saib
 from saib import fit_q, fit_transitions
 
-tasks = runpy.run_path(str(Path(__file__).parent / "benchmarks/logged_tasks.py"))
 pytestmark = pytest.mark.filterwarnings("ignore::saib.SaibWarning")  # `warnings` is read instead
-TASK = tasks["endless"](np.random.default_rng(0), states=4, limit=500)._replace(noise=0.3)
+TASK = tasks.endless(np.random.default_rng(0), states=4, limit=500)._replace(noise=0.3)
 LOG, EPISODE = TASK.log(40, np.random.default_rng(1))
 PREVIOUS = "previous row predicts"
 
@@ -40,7 +38,7 @@ def test_a_column_that_is_a_row_out_of_step(column, lag):
 
 def test_a_bandits_rewards_a_row_late_and_users_one_after_another():
     rng = np.random.default_rng(0)
-    log, _ = tasks["bandit"](rng, 4, 2, False).log(2_000, rng)
+    log, _ = tasks.bandit(rng, 4, 2, False).log(2_000, rng)
     assert not fit_q(**log | {"next_states": None}).warnings
     assert PREVIOUS in fit_q(**log | {"rewards": np.roll(log["rewards"], 1)}).warnings[0]
     user = np.arange(20_000) // 10
@@ -107,7 +105,7 @@ def test_the_summary_explains_an_interval_that_near_ties_lengthen():
 
 
 def test_warnings_are_few_and_in_the_logs_own_terms():
-    short = tasks["rows"](LOG, slice(300))
+    short = tasks.rows(LOG, slice(300))
     rewards = np.linspace(0, 1, 300) + 50 * (np.arange(300) == 7)
     for log in with_rows(short, (4, 0, 0.0, 5, False)), short | {"rewards": rewards}:
         for result in fit_q(**log), tabular(log):

@@ -2,25 +2,23 @@
 
 import copy
 import pickle
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import q_coverage as grid
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import saib
 from saib import SaibError, SaibWarning, fit_q
 
-grid = runpy.run_path(str(Path(__file__).parents[1] / "tests/benchmarks/q_coverage.py"))
 quiet = pytest.mark.filterwarnings("ignore::saib.SaibWarning")
 NAMES = "states", "actions", "rewards", "next_states", "terminated", "discount"
 
 
 def make(setting="distinct", n=20_000, seed=0):
-    arguments, q = grid["logged"](setting, n, np.random.default_rng(seed))
+    arguments, q = grid.logged(setting, n, np.random.default_rng(seed))
     return dict(zip(NAMES, arguments, strict=True)), q
 
 
@@ -64,7 +62,7 @@ def test_agrees_with_the_dense_formulas():
     ("setting", "n"), [("distinct, learner", 20_000), ("ten tied", 10_000), ("risky", 1_000)]
 )
 def test_a_sample_of_the_grid_covers_with_no_warning(setting, n):
-    scores = grid["runs"](setting, n, 30)
+    scores = grid.runs(setting, n, 30)
     assert (scores[:, [0, 3, 6]].mean(axis=0) > 0.95 - 3 * np.sqrt(0.95 * 0.05 / 30)).all()
     assert scores[:, [1, 4]].mean() < 0.15
 

@@ -1,17 +1,12 @@
 """Warnings are quiet on healthy paths, do not depend on units, and name the right cause."""
 
-import sys
-from pathlib import Path
-
+import healthy
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import saib
-
-sys.path.append(str(Path(__file__).with_name("benchmarks")))
-import healthy
 
 pytestmark = pytest.mark.filterwarnings("ignore::saib.SaibWarning")
 SMOOTH = healthy.autoregression(0.9)

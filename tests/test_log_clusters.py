@@ -1,9 +1,8 @@
 """`cluster=` in both fits, and sparse or collinear features, against direct definitions."""
 
-import runpy
 import tracemalloc
-from pathlib import Path
 
+import logged_tasks as tasks
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,11 +12,10 @@ from scipy import sparse
 from saib import SaibError, SaibWarning, fit_q, fit_transitions
 from saib.logs import clusters
 
-tasks = runpy.run_path(str(Path(__file__).parent / "benchmarks/logged_tasks.py"))
-rows = tasks["rows"]
+rows = tasks.rows
 quiet = pytest.mark.filterwarnings("ignore::saib.SaibWarning")
-TASK = tasks["endless"](np.random.default_rng(0), states=4, limit=30)
-LOG, USER = tasks["population"](TASK, 200, np.random.default_rng(1))
+TASK = tasks.endless(np.random.default_rng(0), states=4, limit=30)
+LOG, USER = tasks.population(TASK, 200, np.random.default_rng(1))
 TABLE = np.column_stack([np.ones(4), np.random.default_rng(2).random((4, 2))])
 
 

@@ -1,8 +1,6 @@
 """`policy_values`, against exact values, t-tests and finite differences of the rows' weights."""
 
-import runpy
-from pathlib import Path
-
+import logged_tasks as tasks
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,11 +9,10 @@ from scipy import stats
 import saib
 from saib import SaibError, SaibWarning, policy_values
 
-tasks = runpy.run_path(str(Path(__file__).parent / "benchmarks/logged_tasks.py"))
-rows = tasks["rows"]
+rows = tasks.rows
 quiet = pytest.mark.filterwarnings("ignore::saib.SaibWarning")
-TASK = tasks["endless"](np.random.default_rng(0), states=3, limit=12)
-LOG, USER = tasks["population"](TASK, 120, np.random.default_rng(1))
+TASK = tasks.endless(np.random.default_rng(0), states=3, limit=12)
+LOG, USER = tasks.population(TASK, 120, np.random.default_rng(1))
 MIXED = pd.DataFrame([[0.2, 0.8], [1, 0], [0.5, 0.5]])
 POLICIES = {"logged": None, "mixed": MIXED, "partial": pd.Series({1: 1})}
 
@@ -55,7 +52,7 @@ def test_the_covariance_is_that_of_finite_differences_in_the_weights():
 
 
 def test_the_logs_own_value_at_a_discount_of_one_is_the_t_interval_of_the_returns():
-    log, episode = tasks["blackjack"]()[0].log(20_000, np.random.default_rng(0))
+    log, episode = tasks.blackjack()[0].log(20_000, np.random.default_rng(0))
     result = policy_values(**log, policies={"logged": None}, episode=episode)
     exact = stats.ttest_1samp(np.bincount(episode, log["rewards"]), 0).confidence_interval()
     np.testing.assert_allclose(result.conf_int().iloc[0], exact, rtol=1e-7)

@@ -1,23 +1,19 @@
 """Replicas, epochs and repeated looks: samples of `benchmarks/training.py`, and exact checks."""
 
 import hashlib
-import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import replicas
+import training
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import saib
 from saib import SaibError, SaibWarning
-
-sys.path.append(str(Path(__file__).with_name("benchmarks")))
-import replicas
-import training
 
 ids = st.lists(st.integers(-(2**63), 2**63 - 1) | st.text(max_size=5), min_size=1, max_size=20)
 

@@ -1,24 +1,20 @@
 """Logged transitions, against exact TD solutions and against least-squares TD in NumPy."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
+import off_policy_coverage as off_policy
 import pandas as pd
 import pytest
+import transitions_coverage as grid
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import saib
 from saib import SaibError, SaibWarning
 
-grid = runpy.run_path(str(Path(__file__).parents[1] / "tests/benchmarks/transitions_coverage.py"))
-off_policy = runpy.run_path(str(Path(__file__).parent / "benchmarks/off_policy_coverage.py"))
-
 
 def make(setting="episodic", n=20_000, seed=0):
     rng = np.random.default_rng(seed)
-    arguments = grid["logged"](grid["random_problem"](setting, rng), n, rng)
+    arguments = grid.logged(grid.random_problem(setting, rng), n, rng)
     names = "features", "rewards", "next_features", "terminated", "discount"
     return dict(zip(names, arguments, strict=True))
 
@@ -35,7 +31,7 @@ def coin(n=20_000):
 
 @pytest.mark.parametrize("setting", ["tabular", "random", "slow random", "episodic"])
 def test_a_sample_of_the_grid_covers(setting):
-    scores = grid["runs"](setting, 100_000 if "slow" in setting else 30_000, 20)
+    scores = grid.runs(setting, 100_000 if "slow" in setting else 30_000, 20)
     assert len(scores) == 20
     for covered in scores[:, 0], scores[:, 3]:
         error = max(covered.std(ddof=1), np.sqrt(0.95 * 0.05 / 50)) / np.sqrt(len(covered))
@@ -45,7 +41,7 @@ def test_a_sample_of_the_grid_covers(setting):
 
 @pytest.mark.parametrize("setting", ["tabular", "slow tabular", "slow random"])
 def test_a_short_log_covers_or_warns(setting):
-    silent = grid["runs"](setting, 3_000, 30)[:, 2]
+    silent = grid.runs(setting, 3_000, 30)[:, 2]
     assert len(silent) >= 20
     assert silent.mean() <= 0.05 + 4 * silent.std(ddof=1) / np.sqrt(len(silent))
 
@@ -216,7 +212,7 @@ def test_limits_of_size():
 
 
 def other_policy(policies="up to 1.6", lam=0.5, tabular=False, n=20_000):
-    return off_policy["logged"](policies, lam, tabular, n, np.random.default_rng(0))
+    return off_policy.logged(policies, lam, tabular, n, np.random.default_rng(0))
 
 
 def test_traces_agree_with_their_recursion_across_chunks():
@@ -234,7 +230,7 @@ def test_traces_agree_with_their_recursion_across_chunks():
 
 @pytest.mark.parametrize("lam", [0, 0.5])
 def test_a_sample_of_the_off_policy_grid_covers(lam):
-    covered, flagged, _ = off_policy["runs"]("0 or 2", lam, False, 20_000, 20).mean(axis=0)
+    covered, flagged, _ = off_policy.runs("0 or 2", lam, False, 20_000, 20).mean(axis=0)
     assert covered > 0.95 - 3 * np.sqrt(0.95 * 0.05 / 20) and flagged < 0.25
 
 

@@ -7,16 +7,14 @@ docs/measured/logs_off_policy.csv.
 """
 
 import argparse
-import runpy
 import warnings
-from pathlib import Path
 
 import numpy as np
+import transitions_coverage as shared
 
 import saib
 from saib import problems
 
-shared = runpy.run_path(str(Path(__file__).with_name("transitions_coverage.py")))
 STATES, DISCOUNT = 10, 0.9
 # The logging policy's chance of the action that the target favours, and the target's own.
 POLICIES = {
@@ -81,7 +79,7 @@ def runs(policies, lam, tabular, n, reps):
                 result = saib.fit_transitions(**arguments).linear_combination(table)
             except saib.SaibError:
                 continue
-        scores.append(shared["score"](result, values))
+        scores.append(shared.score(result, values))
     return np.array(scores).reshape(-1, 3)
 
 
@@ -94,8 +92,8 @@ def main():
     for policies, lam, tabular in SETTINGS:
         scores = runs(policies, lam, tabular, arguments.n, arguments.reps)
         key = policies, lam, "table" if tabular else "random"
-        rows[key] = {"refused": arguments.reps - len(scores)} | shared["summary"](scores)
-    shared["report"](rows, ["ratios", "lam", "features"], "logs_off_policy", arguments.save)
+        rows[key] = {"refused": arguments.reps - len(scores)} | shared.summary(scores)
+    shared.report(rows, ["ratios", "lam", "features"], "logs_off_policy", arguments.save)
 
 
 if __name__ == "__main__":

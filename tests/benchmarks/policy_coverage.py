@@ -7,20 +7,17 @@ were set by argument, and tried with seed 0. The table is of seed 1.
 """
 
 import argparse
-import runpy
 import warnings
 from functools import cache, partial
-from pathlib import Path
 
+import logged_tasks as tasks
 import numpy as np
 import pandas as pd
+import transitions_coverage as shared
 
 import saib
 
-HERE = Path(__file__).parent
-tasks = runpy.run_path(str(HERE / "logged_tasks.py"))
-shared = runpy.run_path(str(HERE / "transitions_coverage.py"))
-score = shared["score"]
+score = shared.score
 
 
 def each_policy(result, task, known=None):
@@ -35,12 +32,12 @@ def each_policy(result, task, known=None):
 
 
 def learner(log, min_visits):
-    return lambda rows: saib.fit_q(**tasks["rows"](log, rows)).policy(min_visits)
+    return lambda rows: saib.fit_q(**tasks.rows(log, rows)).policy(min_visits)
 
 
 def users(count, rng):
-    task = tasks["endless"](rng)
-    log, user = tasks["population"](task, count, rng)
+    task = tasks.endless(rng)
+    log, user = tasks.population(task, count, rng)
     table, q, scores = np.eye(len(task.starts)), task.optimal_q(), {}
     rest = log["rewards"], table[log["next_states"]], None, task.discount
     for suffix, cluster in [("", user), (", no cluster", None)]:
@@ -52,14 +49,14 @@ def users(count, rng):
 
 
 def bandit(contexts, actions, clicks, n, rng):
-    task = tasks["bandit"](rng, contexts, actions, clicks)
+    task = tasks.bandit(rng, contexts, actions, clicks)
     log, _ = task.log(n, rng)
     policies = {"logged": None, "fixed": pd.Series(rng.integers(actions, size=contexts))}
     return each_policy(saib.policy_values(**log, policies=policies), task)
 
 
 def blackjack(episodes, rng):
-    task, names = tasks["blackjack"]()
+    task, names = tasks.blackjack()
     log, episode = task.log(episodes, rng)
     policies = {"logged": None, "stick on 18": pd.Series([int(name[0] < 18) for name in names])}
     return each_policy(saib.policy_values(**log, policies=policies, episode=episode), task)
@@ -67,7 +64,7 @@ def blackjack(episodes, rng):
 
 @cache
 def wide_task(number):
-    task = tasks["ward"](np.random.default_rng(number))
+    task = tasks.ward(np.random.default_rng(number))
     policies = {
         "logged": None,
         "commonest": pd.Series(task.habit.argmax(axis=1)),
@@ -106,14 +103,14 @@ def car_start():
     """The start's features, and their value by least-squares TD on 100,000 episodes."""
     rng, A, b = np.random.default_rng(0), 0, 0
     for _ in range(20):
-        (here, rewards, there, ended, _), _ = tasks["mountain_car"](5_000, rng)
+        (here, rewards, there, ended, _), _ = tasks.mountain_car(5_000, rng)
         A, b = A + (here.T @ (here - there * ~ended[:, None])).toarray(), b + rewards @ here
-    start = np.bincount(tasks["tiles"](-0.5, 0.0), minlength=tasks["WIDTH"])
+    start = np.bincount(tasks.tiles(-0.5, 0.0), minlength=tasks.WIDTH)
     return start, start @ np.linalg.lstsq(A, b, rcond=1e-12)[0]
 
 
 def car(episodes, rng):
-    (start, truth), (log, episode) = car_start(), tasks["mountain_car"](episodes, rng)
+    (start, truth), (log, episode) = car_start(), tasks.mountain_car(episodes, rng)
     result = saib.fit_transitions(*log, cluster=episode)
     return {"start": score(result.linear_combination(start), truth)}
 
@@ -151,8 +148,8 @@ def main():
     for setting in SETTINGS:
         if setting.startswith(tuple(arguments.settings)):
             found = runs(setting, arguments.reps, arguments.seed)
-            rows = {(setting, name): shared["summary"](scores) for name, scores in found.items()}
-            shared["report"](rows, ["setting", "estimate"], "logs_policies", arguments.save)
+            rows = {(setting, name): shared.summary(scores) for name, scores in found.items()}
+            shared.report(rows, ["setting", "estimate"], "logs_policies", arguments.save)
 
 
 if __name__ == "__main__":

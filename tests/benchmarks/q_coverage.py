@@ -64,7 +64,7 @@ def table(setting):
     return outcomes, np.flatnonzero(env.initial_state_distrib), discount, q
 
 
-@numba.njit(cache=True)
+@numba.njit
 def walk(outcomes, starts, actions, uniforms):
     """States, rewards, next states and endings, under the given actions."""
     n = len(actions)

@@ -6,21 +6,18 @@ Prints the figures under "Speed and memory" in docs/measured/logs.md. Times are 
 """
 
 import resource
-import runpy
 import sys
 import time
 import tracemalloc
 import warnings
 from functools import partial
-from pathlib import Path
 
+import logged_tasks as tasks
 import numpy as np
 import pandas as pd
+import q_coverage as grid
 
 import saib
-
-grid = runpy.run_path(str(Path(__file__).with_name("q_coverage.py")))
-tasks = runpy.run_path(str(Path(__file__).with_name("logged_tasks.py")))
 
 
 def timed(function):
@@ -56,7 +53,7 @@ def ratio(ours, peer, repeats=3):
 
 
 def policies(rng):
-    log, q = grid["logged"]("Taxi", 10**7, rng)
+    log, q = grid.logged("Taxi", 10**7, rng)
     episode, fit = np.cumsum(log[4]) - log[4], partial(saib.fit_q, *log)
     print(
         "fit_q on 10⁷ transitions of Taxi, and np.bincount:",
@@ -64,7 +61,7 @@ def policies(rng):
     )
     both = {"logged": None, "best": pd.Series(q.argmax(axis=1))}
     print("policy_values, and fit_q:", ratio(partial(saib.policy_values, *log, both, episode), fit))
-    log, episode = tasks["blackjack"]()[0].log(7_700_000, rng)
+    log, episode = tasks.blackjack()[0].log(7_700_000, rng)
     both = {"logged": None, "stick": pd.Series(0, range(280))}
     ours = partial(saib.policy_values, **log, policies=both, episode=episode)
     print(f"The same on {len(episode):,} of Blackjack:", ratio(ours, partial(saib.fit_q, **log)))
@@ -82,7 +79,7 @@ def corridor(rng, states=1_000, n=200_000):
 
 def tiles(rng):
     for episodes in 300, 3_000:
-        log, episode = tasks["mountain_car"](episodes, rng)
+        log, episode = tasks.mountain_car(episodes, rng)
         tracemalloc.start()
         saib.fit_transitions(*log, cluster=episode)
         peak = tracemalloc.get_traced_memory()[1]
