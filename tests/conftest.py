@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -27,3 +29,7 @@ def cluster():
     settings = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
     with Client(n_workers=2, processes=True, **settings) as client:
         yield client
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not search the libraries and the tests again and again.
